@@ -1,0 +1,20 @@
+"""What tolmodel raises and warns, and the wording that its errors share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class NoUsefulTolerance(ValueError):
+    """Overflow or NaN leaves no finite pair that a correct kernel would pass."""
+
+
+class ToleranceWarning(UserWarning):
+    """The pair is safe, but the test around it is weak or is not the one described."""
+
+
+def suggestion(given: object, choices: Iterable[str]) -> str:
+    """The end of an error message: the nearest valid choice, then all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choices: {', '.join(choices)}."

@@ -1,0 +1,23 @@
+"""What a number format is: spacing, rounding and names."""
+
+from tolmodel.formats.arrays import array_format, as_float64
+from tolmodel.formats.catalogue import FORMATS, as_format, bf16, fp16, fp32, fp64, tf32
+from tolmodel.formats.format import Array, Format, Rounding
+from tolmodel.formats.spacing import ulp, ulp_distance
+
+__all__ = [
+    "FORMATS",
+    "Array",
+    "Format",
+    "Rounding",
+    "array_format",
+    "as_float64",
+    "as_format",
+    "bf16",
+    "fp16",
+    "fp32",
+    "fp64",
+    "tf32",
+    "ulp",
+    "ulp_distance",
+]
