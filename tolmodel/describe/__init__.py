@@ -1,0 +1,1 @@
+"""Frozen descriptions of what happens: inputs, orders, kernel, reference, hardware."""

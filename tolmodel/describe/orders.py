@@ -1,0 +1,37 @@
+"""The order in which a reduction adds its terms."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tolmodel.describe import values
+
+
+@dataclass(frozen=True, repr=False)
+class Blocked:
+    size: int
+
+    def __repr__(self) -> str:
+        return f"blocked({self.size})"
+
+
+Order = Literal["sequential", "tree", "any"] | Blocked
+
+_NAMES: dict[str, Order] = {
+    "sequential": "sequential",
+    "tree": "tree",
+    "pairwise": "tree",
+    "any": "any",
+}
+
+
+def blocked(size: int) -> Blocked:
+    """Each run of `size` terms is added in sequence, and then the runs' sums are."""
+    return Blocked(values.size(size, "blocked's size"))
+
+
+def as_order(value: Any, argument: str) -> Order:
+    if isinstance(value, Blocked):
+        return value
+    if isinstance(value, str) and value.lower().startswith("block"):
+        raise ValueError(f"{argument}={value!r}: write {argument}=tolmodel.blocked(size)")
+    return values.choice(value, argument, _NAMES)
