@@ -1,0 +1,1 @@
+"""Real kernels on real devices. The only layer that imports torch."""

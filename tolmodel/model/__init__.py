@@ -1,0 +1,1 @@
+"""The mathematics: rounding errors, accumulation, tails, and fitting the pair."""

@@ -1,0 +1,55 @@
+"""What an op hands to the fit and to the explanation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Basis = Literal["proved", "modelled", "simulated", "stated"]
+
+
+class ErrorLaw(Protocol):
+    """The joint law of `expected` and `actual - expected` for one element taken at random."""
+
+    @property
+    def mean_magnitude(self) -> float:
+        """E|expected|."""
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        """The chance that |actual - expected| > atol + rtol * |expected|."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of a derivation: what it finds, and the formula with its numbers filled in."""
+
+    title: str
+    formula: str
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A related description whose pair is worth showing: `when` it holds, state `arguments`."""
+
+    when: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """An op's account of its errors. It is pickled with the result, so it holds no lambdas.
+
+    `law` errs on the high side. `faults` gives the law of each faulty kernel against the same
+    reference, and is called only when they are asked for. `pair` is set where a closed form
+    gives (atol, rtol), so that nothing is left to fit.
+    """
+
+    law: ErrorLaw
+    basis: Basis
+    steps: tuple[Step, ...]
+    faults: Callable[[], Mapping[str, ErrorLaw]]
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
+    pair: tuple[float, float] | None = None
+    # Further named results, such as the allowed count of flipped codes.
+    figures: Mapping[str, float] = field(default_factory=dict)

@@ -1,0 +1,157 @@
+"""The narrowest pair that keeps an error law's failure rate within a budget."""
+
+import math
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+
+from tolmodel.describe.problem import Problem
+from tolmodel.errors import NoUsefulTolerance
+from tolmodel.formats import Format, bf16, fp16
+from tolmodel.model.analysis import Analysis, ErrorLaw, Step
+from tolmodel.model.law import ScenarioLaw
+
+# Where they serve about equally, rtol is preferred: atol's share of the band counts this much more.
+_ATOL_PENALTY = 1.04
+# The answer has three digits, so neither search needs to do better than this.
+_PRECISION = 2e-3
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_GOLDEN_STEPS = 7
+
+
+@dataclass(frozen=True)
+class Fit:
+    atol: float
+    rtol: float
+    steps: tuple[Step, ...]
+
+
+def round_up(value: float) -> float:
+    """Up to three significant digits."""
+    return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(float(value))))
+
+
+def compared_in(problem: Problem) -> Format | None:
+    """The format that both sides share, or None where `actual` must be widened first."""
+    out = problem.kernel.out_dtype
+    return out if problem.reference.format == out else None
+
+
+def rtol_floor(problem: Problem) -> tuple[float, str]:
+    """The output's own rounding, and its name."""
+    out, other = problem.kernel.out_dtype, problem.reference.format
+    if other is not None and other.precision <= out.precision:
+        return other.eps, f"one ULP of {other}, as both sides are rounded"
+    return out.unit_roundoff, f"half an ULP of {out}, the output's own rounding"
+
+
+def comparison_margin(problem: Problem) -> float:
+    """What torch and numpy can lose by evaluating the inequality in a 16-bit type.
+
+    They round rtol, its product, the sum with atol and the difference: four roundings.
+    """
+    fmt = compared_in(problem)
+    return (1 + fmt.unit_roundoff) ** 4 if fmt is not None and fmt in (bf16, fp16) else 1.0
+
+
+def fit(problem: Problem, analysis: Analysis) -> Fit:
+    """The pair for an analysed problem, with the steps that lead from its law to the pair."""
+    if analysis.pair is not None:
+        return Fit(*analysis.pair, steps=())
+    law, rate = analysis.law, problem.element_rate
+    floor, floor_name = rtol_floor(problem)
+    atol, rtol = narrowest_pair(law, rate, floor)
+    steps = [
+        Step(
+            "Share the flake rate among the elements",
+            f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {rate:.3g} each",
+        ),
+        Step("The floor of rtol", f"{floor_name}: {floor:.3g}"),
+        Step(
+            "Solve for the narrowest mean band that fails no more often",
+            f"atol + rtol * E|expected| = {atol:.3g} + {rtol:.3g} * {law.mean_magnitude:.3g} "
+            f"= {atol + rtol * law.mean_magnitude:.3g}; "
+            + ("rtol stays on its floor" if rtol == floor else "rtol follows the larger results")
+            + (", and atol covers the rest" if atol else ", and no atol is needed"),
+        ),
+    ]
+    margin = comparison_margin(problem)
+    if margin > 1:
+        # One step at rtol = eps is a power of two, and those survive the comparison's roundings.
+        relative = rtol > floor or atol > _PRECISION * rtol * law.mean_magnitude
+        atol, rtol = atol * margin, rtol * margin if relative else rtol
+        steps.append(
+            Step(
+                f"Allow for the assertion's own arithmetic in {compared_in(problem)}",
+                f"{'both' if relative else 'atol'} times (1 + u)^4 = {margin:.4f}",
+            )
+        )
+    atol, rtol = round_up(atol), round_up(rtol)
+    steps.append(Step("Round up to three digits", f"atol = {atol:g}, rtol = {rtol:g}"))
+    return Fit(atol, rtol, tuple(steps))
+
+
+def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, float]:
+    """The (atol, rtol >= floor) of least mean band whose failure rate is at most `rate`."""
+    magnitude = law.mean_magnitude
+    if isinstance(law, ScenarioLaw):
+        law, dropped = law.without_negligible(rate * _PRECISION)
+        rate -= dropped
+    pairs = {floor: smallest_atol(law, rate, floor, guess=floor * magnitude or 1.0)}
+    at_floor = pairs[floor]
+    if at_floor <= _PRECISION * floor * magnitude or not magnitude:
+        return at_floor, floor
+
+    def cost(rtol: float) -> float:
+        if rtol not in pairs:
+            nearest = min(pairs, key=lambda tried: abs(tried - rtol))
+            pairs[rtol] = smallest_atol(law, rate, rtol, guess=pairs[nearest] or at_floor)
+        return _ATOL_PENALTY * pairs[rtol] + rtol * magnitude
+
+    # Golden-section search, up to where rtol alone would cost as much as the pair at the floor.
+    low, high = floor, floor + _ATOL_PENALTY * at_floor / magnitude
+    left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
+    for _ in range(_GOLDEN_STEPS):
+        if cost(left) < cost(right):
+            high, right = right, left
+            left = high - _GOLDEN * (high - low)
+        else:
+            low, left = left, right
+            right = low + _GOLDEN * (high - low)
+    best = min(pairs, key=cost)
+    if pairs[best] < best * magnitude / 4:
+        # Close to a pure rtol, which the search only approaches.
+        cost(best + pairs[best] / magnitude * _ATOL_PENALTY)
+        best = min(pairs, key=cost)
+    return pairs[best], best
+
+
+def smallest_atol(law: ErrorLaw, rate: float, rtol: float, guess: float) -> float:
+    """The least atol at which the law fails at most at `rate`, never below the true one."""
+
+    def surplus(atol: float) -> float:
+        """The logarithm of the rate over its budget: nearly straight, so secants work well."""
+        return math.log(max(law.failure_rate(atol, rtol) / rate, 1e-30))
+
+    low, high = 0.0, guess
+    at_low = surplus(low)
+    if at_low <= 0:
+        return 0.0
+    growth = 1.3
+    while (at_high := surplus(high)) > 0:
+        low, at_low, high, growth = high, at_high, high * growth, min(growth**2, 1e6)
+        if not math.isfinite(high):
+            raise NoUsefulTolerance("no finite pair covers the error: it overflows or is NaN")
+    # The Illinois method, which keeps the bracket and so copes with steps in the rate.
+    moved = 0
+    while high - low > _PRECISION * high and at_high < -0.02 and high > 1e-300:
+        share = min(max(at_low / (at_low - at_high), 0.02), 0.98)
+        middle = low + share * (high - low)
+        if not low < middle < high:
+            break
+        if (at_middle := surplus(middle)) > 0:
+            low, at_low, at_high = middle, at_middle, at_high / (2 if moved > 0 else 1)
+            moved = 1
+        else:
+            high, at_high, at_low = middle, at_middle, at_low / (2 if moved < 0 else 1)
+            moved = -1
+    return high

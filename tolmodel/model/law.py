@@ -1,0 +1,133 @@
+"""The law of a comparison: weighted scenarios, each with an error and the last roundings."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tolmodel.formats import Array, Format, Rounding
+from tolmodel.model.cumulants import Error, Tail
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The last rounding of one side of the comparison."""
+
+    format: Format
+    rounding: Rounding = "nearest"
+
+
+@dataclass(frozen=True, eq=False)
+class ScenarioLaw:
+    """A mixture of scenarios, which `weight` gives the chances of.
+
+    In each, the reference is about `value` and the two sides differ by `error` before their last
+    roundings, `actual` and `expected` (None for none). Those roundings are not noise: two rounded
+    results differ by whole steps. The value's place in its cell is uniform, except that with
+    chance `edge` it is the worst one, as for a tie or for data that is known.
+    `error` is in multiples of `unit`, a power of two that keeps fourth powers in range.
+    """
+
+    weight: Array
+    value: Array
+    error: Error
+    actual: Cast | None
+    expected: Cast | None
+    edge: Any = 1.0
+    unit: float = 1.0
+    # Whether the reference has errors of its own, which can shrink rtol * |expected|.
+    noisy_reference: bool = False
+
+    @cached_property
+    def mean_magnitude(self) -> float:
+        return float(self.weight @ np.abs(self.value) / self.weight.sum())
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        return min(float(self.weight @ self.chances(atol, rtol)), 1.0)
+
+    def chances(self, atol: float, rtol: float) -> Array:
+        """The chance of a failure in each scenario."""
+        return self._comparison.chances(atol / self.unit, rtol)
+
+    def without_negligible(self, rate: float) -> tuple["ScenarioLaw", float]:
+        """This law less its lightest scenarios, and their total weight: at most `rate`."""
+        order = np.argsort(self.weight)
+        dropped = np.cumsum(self.weight[order])
+        count = min(int(np.searchsorted(dropped, rate)), len(order) - 1)
+
+        def kept(field: Any) -> Any:
+            return field[order[count:]] if np.ndim(field) else field
+
+        lighter = replace(
+            self,
+            weight=kept(self.weight),
+            value=kept(self.value),
+            error=self.error.map(kept),
+            edge=kept(self.edge),
+        )
+        return lighter, float(dropped[count - 1]) if count else 0.0
+
+    @cached_property
+    def _comparison(self) -> "_Comparison":
+        return _Comparison(self)
+
+
+class _Comparison:
+    """The parts of a law's failure rate that do not depend on the pair, in the law's unit.
+
+    A failure needs the error to pass `start` = allowed - `reach`, the most that the last roundings
+    add. From there its chance rises evenly over `ramp`, the width of the value's cell.
+    """
+
+    def __init__(self, law: ScenarioLaw) -> None:
+        error, self.edge, self.noisy_reference = law.error, law.edge, law.noisy_reference
+        self.tail = Tail(error)
+        self.magnitude = np.abs(law.value) / law.unit
+        outward = np.where(law.value < 0, -error.bias, error.bias)
+        casts = [(c, sign) for c, sign in ((law.actual, 1), (law.expected, -1)) if c is not None]
+        # The step is that of where the result lands, which may be the next binade up.
+        noise = np.minimum(np.sqrt(error.variance), error.cap)
+        landing = np.abs(self.magnitude + outward) + error.doubt + noise
+        highest = np.maximum(landing, self.magnitude if law.expected else 0) * law.unit
+        steps = [cast.format.spacing(highest) / law.unit for cast, _ in casts]
+
+        self.ramp = np.maximum.reduce([*steps, np.full_like(self.magnitude, 1e-300)])
+        self.reach: Any = 0.0
+        self.stochastic = sum(cast.rounding == "stochastic" for cast, _ in casts)
+        for (cast, sign), step in zip(casts, steps, strict=True):
+            self.reach = self.reach + (step if cast.rounding == "stochastic" else step / 2)
+            if cast.rounding == "truncate":
+                outward = outward - sign * step / 2
+        self.means = np.stack(np.broadcast_arrays(outward + error.doubt, error.doubt - outward))
+
+        self.same_grid = len(casts) == 2 and casts[0][0].format == casts[1][0].format
+        if self.same_grid:
+            fmt = casts[0][0].format
+            # Steps are whole while neither side falls into the binade below.
+            self.headroom = self.magnitude - self.ramp / fmt.eps
+            self.headroom[highest < 2 * fmt.smallest_normal] = np.inf
+            self.magnitude = np.where(
+                self.headroom >= 0, self.magnitude, fmt.round(np.abs(law.value)) / law.unit
+            )
+
+    def chances(self, atol: float, rtol: float) -> Array:
+        allowed = atol + rtol * self.magnitude
+        if self.same_grid:
+            whole = (np.floor(allowed / self.ramp) + 1) * self.ramp
+            allowed = np.where(self.headroom >= whole - self.ramp, whole, allowed)
+        start = allowed - self.reach - self.means
+        if self.noisy_reference:
+            start = np.where(start > 0, start / (1 + rtol), start)
+
+        tail, excess = self.tail.beyond(np.abs(start))
+        # Below the mean the error passes `start` unless it falls in the mirrored tail.
+        passes = np.where(start < 0, 1 - tail, tail)
+        overshoot = np.maximum(-start, 0) + tail * excess
+        on_ramp = np.minimum(passes, overshoot / self.ramp)
+        if self.stochastic:
+            # Each stochastic rounding must also take its far step, which is as unlikely again.
+            far = np.minimum((np.maximum(-start, 0) + 2 * excess) / self.ramp, 1)
+            on_ramp = on_ramp * far**self.stochastic / 2
+            passes = passes * far
+        return np.minimum((self.edge * passes + (1 - self.edge) * on_ramp).sum(axis=0), 1)

@@ -1,0 +1,101 @@
+"""What every op provides, and the parsing that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from tolmodel.describe import values
+from tolmodel.describe.inputs import Given, Input, as_inputs, normal
+from tolmodel.describe.kernel import (
+    Parser,
+    as_reference,
+    build_kernel,
+    build_reference,
+    value_format,
+)
+from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
+from tolmodel.errors import suggestion
+from tolmodel.formats import Format
+from tolmodel.model.analysis import Analysis
+
+COMMON_ARGUMENTS: dict[str, Parser] = {
+    "dtype": value_format,
+    "inputs": as_inputs,
+    "numel": values.size,
+    "reference": as_reference,
+    "flake_rate": values.flake_rate,
+}
+
+
+class Op(ABC):
+    """A description of where one operation rounds. It picks no quantile and lays out no text."""
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    summary: ClassVar[str]
+    # Every keyword that the op accepts, with its parser. Parsers accept their own results.
+    arguments: ClassVar[Mapping[str, Parser]]
+
+    def parse(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The caller's arguments, checked and in one spelling. None means left alone."""
+        stated = {}
+        for name, value in arguments.items():
+            if value is None:
+                continue
+            if name not in self.arguments:
+                raise TypeError(
+                    f"op {self.name!r} takes no argument {name!r}. "
+                    + suggestion(name, self.arguments)
+                )
+            stated[name] = self.arguments[name](value, name)
+        return stated
+
+    @abstractmethod
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        """The problem that parsed arguments describe."""
+
+    @abstractmethod
+    def analyse(self, problem: Problem) -> Analysis: ...
+
+    def required(self, stated: Mapping[str, Any], name: str, meaning: str) -> Any:
+        if name not in stated:
+            raise TypeError(f"op {self.name!r} needs {name}, {meaning}")
+        return stated[name]
+
+    def operands(
+        self, stated: Mapping[str, Any], count: int
+    ) -> tuple[tuple[Format, ...], tuple[Input, ...]]:
+        """A format and an input for each of `count` operands."""
+        inputs = stated.get("inputs", (normal(),))
+        tensors = [operand for operand in inputs if isinstance(operand, Given)]
+        if len(inputs) == 1 and not tensors:
+            inputs *= count
+        if len(inputs) != count:
+            raise ValueError(f"op {self.name!r} has {count} operand(s); inputs has {len(inputs)}")
+        if 0 < len(tensors) < count:
+            raise ValueError("inputs must be all tensors or all distributions, not a mix")
+        if tensors and "dtype" not in stated:
+            return tuple(tensor.format for tensor in tensors), inputs
+        dtype = self.required(stated, "dtype", "the format of the inputs")
+        return dtype if isinstance(dtype, tuple) else (dtype,) * count, inputs
+
+    def problem(
+        self,
+        stated: dict[str, Any],
+        dtypes: tuple[Format, ...],
+        inputs: tuple[Input, ...],
+        parameters: Mapping[str, Any],
+        **defaults: Any,
+    ) -> Problem:
+        """Assemble a problem. `defaults` are this op's own: kernel arguments, reference, numel."""
+        return Problem(
+            op=self.name,
+            dtypes=dtypes,
+            inputs=inputs,
+            kernel=build_kernel(dtypes[0], stated, defaults),
+            reference=build_reference(dtypes[0], stated, defaults),
+            parameters=tuple(parameters.items()),
+            numel=stated.get("numel", defaults.get("numel", DEFAULT_NUMEL)),
+            flake_rate=stated.get("flake_rate", DEFAULT_FLAKE_RATE),
+            stated=stated,
+        )
