@@ -1,13 +1,16 @@
 """Test tolerances for low-precision kernels, derived from a model of rounding."""
 
 from tolmodel._version import __version__
+from tolmodel.api import recommend
 from tolmodel.describe.inputs import constant, lognormal, normal, uniform
 from tolmodel.describe.orders import blocked
 from tolmodel.errors import NoUsefulTolerance, ToleranceWarning
 from tolmodel.formats import bf16, fp16, fp32, fp64, tf32, ulp, ulp_distance
+from tolmodel.report.tolerance import Tolerance
 
 __all__ = [
     "NoUsefulTolerance",
+    "Tolerance",
     "ToleranceWarning",
     "__version__",
     "bf16",
@@ -18,6 +21,7 @@ __all__ = [
     "fp64",
     "lognormal",
     "normal",
+    "recommend",
     "tf32",
     "ulp",
     "ulp_distance",

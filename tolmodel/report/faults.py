@@ -1,0 +1,61 @@
+"""Which faulty kernels a pair rejects."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tolmodel.model.analysis import Analysis, ErrorLaw
+from tolmodel.model.law import ScenarioLaw
+
+# A fault counts as caught when at least this share of runs fails.
+CAUGHT = 0.99
+
+_MEANINGS = {
+    "zeros": "an all-zero output",
+    "gain": "an output 1% too large",
+    "dropped_term": "one term left out",
+    "narrow_accumulator": "an accumulator narrower than described",
+    "truncation": "truncation in place of rounding",
+    "nearest": "round-to-nearest in place of stochastic rounding",
+    "unchanged": "an output left as it was before the op",
+    "constant": "the same value everywhere",
+    "sign": "the wrong sign",
+}
+
+
+def meaning(fault: str) -> str:
+    return _MEANINGS.get(fault, fault.replace("_", " "))
+
+
+def any_of(chance: float, count: int) -> float:
+    """The chance of at least one among `count` independent events."""
+    return -math.expm1(count * math.log1p(-chance)) if chance < 1 else float(count > 0)
+
+
+def catch_rates(
+    faults: Mapping[str, ErrorLaw], numel: int, atol: float, rtol: float
+) -> dict[str, float]:
+    """For each fault, the share of runs in which some element fails."""
+    return {name: any_of(law.failure_rate(atol, rtol), numel) for name, law in faults.items()}
+
+
+def caught(rates: Mapping[str, float]) -> tuple[str, ...]:
+    return tuple(name for name, rate in rates.items() if rate >= CAUGHT)
+
+
+def missed(rates: Mapping[str, float]) -> tuple[str, ...]:
+    return tuple(name for name, rate in rates.items() if not rate >= CAUGHT)
+
+
+def zeros_pass(analysis: Analysis, numel: int, atol: float, rtol: float) -> bool:
+    """Whether an all-zero output passes in most runs. Cheap enough for every call."""
+    law = analysis.law
+    if isinstance(law, ScenarioLaw):
+        visible = np.abs(law.value) * (1 - rtol) > atol
+        chance = float(law.weight @ visible / law.weight.sum())
+    elif law.mean_magnitude * (1 - rtol) > atol or "zeros" not in (faults := analysis.faults()):
+        return False
+    else:
+        chance = faults["zeros"].failure_rate(atol, rtol)
+    return any_of(chance, numel) < 0.5
