@@ -1,0 +1,39 @@
+"""A bit-level emulator of the matrix units in `describe/hardware.py`."""
+
+import numpy as np
+
+from tolmodel.describe.hardware import PROMOTION_INTERVAL, TensorCore
+from tolmodel.describe.kernel import Kernel
+from tolmodel.empirical.arithmetic import cast
+from tolmodel.empirical.emulation import Accumulator, over_runs, split
+from tolmodel.formats import Array, Format, fp32
+
+
+def reduce(products: Array, kernel: Kernel, core: TensorCore) -> Array:
+    """The unit's sum of exact `products`, of shape (elements, k), before the output cast.
+
+    Each of the kernel's `split_k` runs passes through the unit in sequence.
+    """
+    stored = core.stored if kernel.accum_dtype.holds(core.stored) else kernel.accum_dtype
+
+    def total(run: Array) -> Array:
+        if core.stored == fp32 or kernel.fast_accum:
+            return accumulate(run, core, stored)
+        partials = over_runs(run, PROMOTION_INTERVAL, lambda part: accumulate(part, core, stored))
+        return Accumulator(fp32).total(partials, "sequential")
+
+    return split(products, kernel, total)
+
+
+def accumulate(products: Array, core: TensorCore, stored: Format) -> Array:
+    """One running sum, fed `core.width` products at a time."""
+    # A 16-bit accumulator is rounded to nearest; only a float32 one is truncated.
+    rounding = core.rounding if stored == core.stored else "nearest"
+    aligned, total = core.aligned, np.zeros(products.shape[:-1])
+    for start in range(0, products.shape[-1], core.width):
+        group = np.ascontiguousarray(np.moveaxis(products[..., start : start + core.width], -1, 0))
+        step = aligned.spacing(np.maximum(np.abs(group).max(0), np.abs(total)))
+        # Whole numbers far below 2**53, so this sum is exact.
+        steps = np.trunc(group / step).sum(0) + np.trunc(total / step)
+        total = cast(steps * step, stored, rounding)
+    return total
