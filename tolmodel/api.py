@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tolmodel import ops
 from tolmodel.describe.orders import Blocked
 from tolmodel.errors import ToleranceWarning
+from tolmodel.report.judgement import Audit
 from tolmodel.report.tolerance import Tolerance
 
 if TYPE_CHECKING:
@@ -95,6 +96,26 @@ def recommend(op: str, dtype: object = None, **description: Unpack[_Description]
     for warning in tol.warnings:
         warnings.warn(warning, ToleranceWarning, stacklevel=2)
     return tol
+
+
+def audit(
+    op: str | None = None,
+    dtype: object = None,
+    *,
+    atol: float,
+    rtol: float,
+    **description: Unpack[_Description],
+) -> Audit:
+    """Judge an existing pair: how often it flakes, which faults it misses, what to use instead.
+
+    The test is described as for `recommend`. The pair is flaky if a correct kernel may fail it more
+    often than `flake_rate`. The rate found is exact for "sr_mean", and else an upper estimate.
+
+        print(audit("sum", "float32", n=2**20, numel=1, atol=1e-6, rtol=1e-5).explain())
+    """
+    if op is None:
+        raise TypeError("audit needs op, the name of the operation under test")
+    return _solve(op, dtype, description).audit(atol=atol, rtol=rtol)
 
 
 def _solve(op: str, dtype: object, description: Mapping[str, Any]) -> Tolerance:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tolmodel.model.analysis import Analysis, ErrorLaw
 from tolmodel.model.law import ScenarioLaw
+from tolmodel.report.layout import Section, share
 
 # A fault counts as caught when at least this share of runs fails.
 CAUGHT = 0.99
@@ -24,13 +25,9 @@ _MEANINGS = {
 }
 
 
-def meaning(fault: str) -> str:
-    return _MEANINGS.get(fault, fault.replace("_", " "))
-
-
 def any_of(chance: float, count: int) -> float:
     """The chance of at least one among `count` independent events."""
-    return -math.expm1(count * math.log1p(-chance)) if chance < 1 else float(count > 0)
+    return -math.expm1(count * math.log1p(-chance)) + 0.0 if chance < 1 else float(count > 0)
 
 
 def catch_rates(
@@ -46,6 +43,17 @@ def caught(rates: Mapping[str, float]) -> tuple[str, ...]:
 
 def missed(rates: Mapping[str, float]) -> tuple[str, ...]:
     return tuple(name for name, rate in rates.items() if not rate >= CAUGHT)
+
+
+def section(rates: Mapping[str, float]) -> Section:
+    def entry(fault: str, verdict: str) -> tuple[str, str]:
+        return fault, f"{verdict}: {_MEANINGS.get(fault, fault.replace('_', ' '))}"
+
+    entries = [entry(fault, "caught") for fault in caught(rates)]
+    for fault in missed(rates):
+        sometimes = f" (fails only {share(rates[fault])} of runs)" * (rates[fault] > 1 - CAUGHT)
+        entries.append(entry(fault, f"missed{sometimes}"))
+    return Section(f"Faults (caught: fails at least {CAUGHT:.0%} of runs)", entries)
 
 
 def zeros_pass(analysis: Analysis, numel: int, atol: float, rtol: float) -> bool:

@@ -1,14 +1,18 @@
 """A recommended pair, with everything that justifies it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
-from tolmodel.model.analysis import Analysis, Basis, Step
+from tolmodel.model.analysis import Analysis, Basis, ErrorLaw, Step
 from tolmodel.model.fit import Fit
-from tolmodel.report import faults
+from tolmodel.report import faults, justification
+from tolmodel.report.judgement import Audit
+from tolmodel.report.layout import pair
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,12 +57,12 @@ class Tolerance:
     @property
     def caught(self) -> tuple[str, ...]:
         """The faults that this pair rejects in at least 99% of runs."""
-        return faults.caught(self._catch_rates)
+        return faults.caught(self.catch_rates)
 
     @property
     def missed(self) -> tuple[str, ...]:
         """The faults that it does not."""
-        return faults.missed(self._catch_rates)
+        return faults.missed(self.catch_rates)
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -72,9 +76,47 @@ class Tolerance:
             "are well above atol.",
         )
 
+    @property
+    def catch_rates(self) -> dict[str, float]:
+        """For each fault, the share of runs that fail."""
+        return faults.catch_rates(self._faults, self.problem.numel, *self)
+
     @cached_property
-    def _catch_rates(self) -> dict[str, float]:
-        return faults.catch_rates(self.analysis.faults(), self.problem.numel, *self)
+    def _faults(self) -> Mapping[str, ErrorLaw]:
+        return self.analysis.faults()
+
+    def audit(self, *, atol: float, rtol: float) -> Audit:
+        """Judge another pair on the same test."""
+        atol, rtol = values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol")
+        numel, chance = self.problem.numel, self.analysis.law.failure_rate(atol, rtol)
+        # The elements of sr_mean are independent. Others may share inputs, and a union bound holds.
+        exact = self.problem.op == "sr_mean"
+        rate = faults.any_of(chance, numel) if exact else min(1.0, numel * chance)
+        if atol >= self.atol and rtol >= self.rtol:
+            # A closed form can show more than the law, which errs on the high side.
+            rate = min(rate, self.flake_rate)
+        rates = faults.catch_rates(self._faults, numel, atol, rtol)
+        return Audit(atol, rtol, rates, float(rate), exact, recommended=self)
+
+    def explain(self) -> str:
+        """The answer, its assumptions, the steps that lead to it, and the faults that it sees."""
+        return justification.page(self).text()
+
+    def markdown(self) -> str:
+        """The justification as a review comment."""
+        return justification.page(self).markdown()
+
+    def docstring(self) -> str:
+        """The justification as a paragraph."""
+        return justification.paragraph(self)
+
+    def comment(self) -> str:
+        """The justification as one line of Python comment."""
+        return justification.comment(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything in `explain()`, ready for JSON."""
+        return justification.record(self)
 
     # `**` reads keys() and [], while unpacking iterates; a Mapping would unpack to its keys.
     def keys(self) -> tuple[str, str]:
@@ -98,4 +140,14 @@ class Tolerance:
         return self.atol, self.rtol, repr(replace(self.problem, stated={}))
 
     def __repr__(self) -> str:
-        return f"Tolerance(atol={self.atol!r}, rtol={self.rtol!r})"
+        return f"Tolerance({pair(*self)})"
+
+    def __str__(self) -> str:
+        return pair(*self)
+
+    def _repr_html_(self) -> str:
+        return justification.page(self).html()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the cached laws of the faults."""
+        return type(self), (self.problem, self.analysis, self.fit)

@@ -1,0 +1,151 @@
+"""What a description takes for granted, in words, with its defaults marked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tolmodel.describe.inputs import Constant
+from tolmodel.describe.orders import Blocked
+from tolmodel.describe.problem import Problem
+from tolmodel.model.analysis import Analysis
+from tolmodel.ops import OPS
+from tolmodel.report.code import keywords
+
+# Sizes, which tensors supply, and then options, which they do not.
+_SIZES = {
+    "k": "products in each result",
+    "m": "rows of the result",
+    "batch": "matrices",
+    "world_size": "ranks",
+    "in_channels": "input channels",
+    "kernel_size": "the window",
+    "seq_len": "keys for each query",
+    "head_dim": "the length of a query",
+}
+_OPTIONS = {
+    "random_bits": "random bits for each rounding",
+    "ulps": "the stated budget of steps",
+    "scale": "the magnitude at which atol's steps are measured",
+    "dim": "the axis that is reduced",
+    "groups": "groups of channels",
+}
+_ROUNDINGS = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
+_ORDERS = {
+    "any": "terms are added in any order that does not look at the values",
+    "sequential": "terms are added one after another",
+    "tree": "terms are added pairwise",
+}
+
+
+def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
+    """`argument=value` and its meaning, for each argument that the op takes; then the op's own."""
+    op = OPS.get(problem.op)
+    taken = op.arguments if op else ("inputs", "numel", "reference", "flake_rate")
+    from_tensors = {"n", "dtype", "numel", *_SIZES} if problem.has_tensors else ()
+    entries = []
+    for name, value, meaning in _arguments(problem):
+        if name in taken:
+            origin = "(from the tensors)" if name in from_tensors else "(default)"
+            mark = "" if name in problem.stated else origin
+            entries.append((f"{name}={value}", f"{meaning} {mark}".strip()))
+    return entries + [("", sentence) for sentence in analysis.assumptions]
+
+
+def subject(problem: Problem) -> str:
+    """The op, its format and its sizes, as a noun phrase."""
+    sizes = {k: v for k, v in problem.parameters if k == "n" or k in _SIZES}
+    shown = ", ".join(f"{name}={_plain(value)}" for name, value in sizes.items() if value)
+    formats = " and ".join(dict.fromkeys(map(str, problem.dtypes)))
+    return f"{formats} {problem.stated.get('op', problem.op)}{shown and f' ({shown})'}"
+
+
+def inputs(problem: Problem) -> str:
+    if problem.has_tensors:
+        return "the test's own tensors"
+    return (
+        " and ".join(dict.fromkeys(map(repr, problem.inputs))) + " inputs"
+        if problem.inputs
+        else "any input"
+    )
+
+
+def reference(problem: Problem) -> str:
+    """What `expected` is."""
+    kind, fmt = problem.reference.kind, problem.reference.format
+    if kind == "other":
+        changes = keywords(problem.stated.get("reference", {}))
+        return f"another kernel with {changes}" if changes else "another such kernel"
+    return {
+        "kernel": "another correct kernel of this description",
+        "exact": "the true result, left unrounded",
+        "rounded": f"the true result, cast to {fmt}",
+        "dtype": f"the op run in {fmt}, not cast back",
+        "unquantized": "the true result on the inputs before their cast",
+    }[kind]
+
+
+def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
+    kernel = problem.kernel
+    yield "dtype", " and ".join(dict.fromkeys(map(str, problem.dtypes))), _dtype_meaning(problem)
+    for name, value in problem.parameters:
+        if value is not None:
+            meaning = _n_meaning(problem.op) if name == "n" else (_SIZES | _OPTIONS).get(name, "")
+            yield name, _plain(value), meaning
+    yield "inputs", ", ".join(map(repr, problem.inputs)) or "any", _inputs_meaning(problem)
+
+    yield "accum_dtype", kernel.accum_dtype, "the format of the running sum"
+    yield (
+        "accum_rounding",
+        kernel.accum_rounding,
+        (f"each addition rounds {_ROUNDINGS[kernel.accum_rounding]}"),
+    )
+    if isinstance(kernel.order, Blocked):
+        yield "order", kernel.order, f"runs of {kernel.order.size:,} in sequence, then their sums"
+    else:
+        yield "order", kernel.order, _ORDERS[kernel.order]
+    split = kernel.split_k > 1
+    yield "split_k", kernel.split_k, "partial sums" if split else "no partial sums are stored"
+    if split or "reduce_dtype" in problem.stated:
+        yield "reduce_dtype", kernel.reduce_dtype, "the format they are stored and added in"
+    if kernel.input_precision:
+        yield "input_precision", kernel.input_precision, "inputs are cut to this before multiplying"
+        yield "input_rounding", kernel.input_rounding or "either", "how they are cut"
+    yield "hardware", kernel.hardware, "where the kernel runs"
+    if kernel.fast_accum or problem.dtype.precision < 8:
+        yield "fast_accum", kernel.fast_accum, "whether the fp8 unit keeps the whole running sum"
+    yield "out_dtype", kernel.out_dtype, "the format of the result"
+    yield "rounding", kernel.rounding, f"the cast rounds {_ROUNDINGS[kernel.rounding]}"
+
+    kind = problem.reference.kind
+    shown = {"dtype": problem.reference.format, "other": "dict(...)"}.get(kind, kind)
+    yield "reference", shown, f"expected is {reference(problem)}"
+    yield "numel", f"{problem.numel:,}", "elements compared in one run"
+    yield "flake_rate", f"{problem.flake_rate:g}", "the accepted chance that a correct run fails"
+
+
+def _dtype_meaning(problem: Problem) -> str:
+    rounds = problem.op in ("cast", "sr_mean", "quantize", "ulp")
+    return "the format rounded to" if rounds else "the format of the inputs"
+
+
+def _n_meaning(op: str) -> str:
+    if op.endswith(("softmax", "logsumexp", "norm")):
+        return "the length of a row"
+    return {
+        "sr_mean": "draws in each mean",
+        "matmul": "columns of the result",
+        "index_add": "the largest fan-in",
+    }.get(op, "terms in each result")
+
+
+def _inputs_meaning(problem: Problem) -> str:
+    if problem.has_tensors:
+        return "these very values"
+    if not problem.inputs:
+        return "every value that does not overflow"
+    if all(isinstance(operand, Constant) for operand in problem.inputs):
+        return "the same value throughout"
+    return "independent draws; at another scale, ask again"
+
+
+def _plain(value: Any) -> str:
+    return f"{value:,}" if type(value) is int else str(value)

@@ -1,0 +1,63 @@
+"""Python to paste: the call that reproduces a pair, and the assertion that it is meant for."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tolmodel._version import __version__
+from tolmodel.describe.inputs import Distribution, Given
+from tolmodel.describe.orders import Blocked
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import bf16
+from tolmodel.model.fit import compared_in
+from tolmodel.ops import OPS
+from tolmodel.report.layout import pair
+
+VERSION = f"tolmodel {__version__}"
+
+
+def call(problem: Problem) -> str:
+    """Needs only `import tolmodel`, and the test's own tensors where it names them."""
+    if problem.op in OPS:
+        leading = {name: problem.stated[name] for name in ("op", "dtype") if name in problem.stated}
+        return f"tolmodel.recommend({keywords({**leading, **problem.stated})})"
+    options = {k: v for k, v in problem.stated.items() if k in ("reference", "flake_rate")}
+    return f"tolmodel.recommend_for({', '.join(filter(None, ['fn, *args', keywords(options)]))})"
+
+
+def keywords(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={_literal(value, name)}" for name, value in arguments.items())
+
+
+def _literal(value: Any, argument: str) -> str:
+    """`value` as source. A tensor is a variable named after its argument."""
+    if isinstance(value, Given):
+        return argument.replace("inputs", "x")
+    if isinstance(value, Distribution | Blocked):
+        return f"tolmodel.{value!r}"
+    if isinstance(value, Mapping):
+        return f"dict({keywords(value)})"
+    if isinstance(value, tuple):
+        if len(value) == 1 and argument == "inputs":
+            return _literal(value[0], argument)
+        items = [_literal(item, f"{argument}{place}") for place, item in enumerate(value)]
+        return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+    if value is None or isinstance(value, int | float):
+        return repr(value)
+    return json.dumps(str(value))
+
+
+def assertion(problem: Problem, atol: float, rtol: float) -> str:
+    """torch wants equal dtypes and refuses fp8, so both sides are widened, never narrowed."""
+    shared = compared_in(problem)
+    widen = ".double()" if shared is None else ".float()" * (shared.precision < bf16.precision)
+    return f"torch.testing.assert_close(actual{widen}, expected{widen}, {pair(atol, rtol)})"
+
+
+def assertion_title(problem: Problem) -> str:
+    shared = compared_in(problem)
+    if shared is None:
+        return "The assertion (widen actual: casting expected down adds a rounding, and flakes)"
+    if shared.precision < bf16.precision:
+        return f"The assertion (widened, as torch does not compare {shared} with a tolerance)"
+    return "The assertion"

@@ -1,0 +1,130 @@
+"""The verdict on a pair that somebody else chose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tolmodel._version import __version__
+from tolmodel.report import code, faults
+from tolmodel.report.assumptions import assumptions, subject
+from tolmodel.report.layout import Page, Section, pair, share
+
+if TYPE_CHECKING:
+    from tolmodel.report.tolerance import Tolerance
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """How often a pair fails a correct kernel, and which faulty kernels it lets through.
+
+    `catch_rates` is the share of runs that fail, for each fault. `flake_rate` is that of a correct
+    kernel: an upper estimate unless `exact`. It and `recommended` are None where no op is named.
+    """
+
+    atol: float
+    rtol: float
+    catch_rates: Mapping[str, float] = field(hash=False)
+    flake_rate: float | None = None
+    exact: bool = False
+    recommended: Tolerance | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def flaky(self) -> bool:
+        """Whether a correct kernel may fail more often than the accepted flake rate."""
+        if self.flake_rate is None or self.recommended is None:
+            return False
+        return self.flake_rate > self.recommended.flake_rate
+
+    @property
+    def passed(self) -> bool:
+        return not self.flaky
+
+    @property
+    def caught(self) -> tuple[str, ...]:
+        """The faults that the pair rejects in at least 99% of runs."""
+        return faults.caught(self.catch_rates)
+
+    @property
+    def missed(self) -> tuple[str, ...]:
+        """The faults that it does not."""
+        return faults.missed(self.catch_rates)
+
+    def summary(self) -> str:
+        """The flake rate and the missed faults, in one line."""
+        parts = [f"misses {', '.join(self.missed)}" if self.missed else "misses no modelled fault"]
+        if self.flake_rate is not None:
+            parts.insert(0, f"fails {self._how_often()}" if self.flaky else "safe")
+        return "; ".join(parts)
+
+    def explain(self) -> str:
+        """The verdict, the faults caught and missed, and what to use instead."""
+        return self._page().text()
+
+    def markdown(self) -> str:
+        """The same, as a review comment."""
+        return self._page().markdown()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "atol": self.atol,
+            "rtol": self.rtol,
+            "passed": self.passed,
+            "flaky": self.flaky,
+            "flake_rate": self.flake_rate,
+            "exact": self.exact,
+            "caught": list(self.caught),
+            "missed": list(self.missed),
+            "catch_rates": dict(self.catch_rates),
+            "notes": list(self.notes),
+            "recommended": self.recommended and self.recommended.to_dict(),
+            "version": __version__,
+        }
+
+    def _how_often(self) -> str:
+        return f"{'' if self.exact else 'up to '}{share(self.flake_rate or 0.0)} of correct runs"
+
+    def _page(self) -> Page:
+        verdict = "is flaky" if self.flaky else "is safe" * (self.flake_rate is not None)
+        gaps = f"misses {', '.join(self.missed)}" if self.missed else "catches every modelled fault"
+        joint = " but " if self.flaky != bool(self.missed) else " and "
+        headline = f"{pair(self.atol, self.rtol)} {joint.join(filter(None, [verdict, gaps]))}"
+        lead, sections = list(self.notes), [faults.section(self.catch_rates)]
+        if (tol := self.recommended) is not None:
+            problem = tol.problem
+            lead[:0] = [
+                f"On a {subject(problem)} it fails {self._how_often()}; "
+                f"the accepted rate is {tol.flake_rate:g}.",
+                *self._advice(tol),
+            ]
+            sections += [
+                Section("Warnings", [("", warning) for warning in tol.warnings]),
+                Section("Assumptions", assumptions(problem, tol.analysis)),
+                Section(
+                    f"{code.assertion_title(problem)}, with the recommended pair",
+                    code=code.assertion(problem, *tol),
+                ),
+                Section("Its derivation", code=f"{code.call(problem)}  # {code.VERSION}"),
+            ]
+        return Page(headline, lead, sections)
+
+    def _advice(self, tol: Tolerance) -> list[str]:
+        magnitude = tol.analysis.law.mean_magnitude
+        given, ours = (atol + rtol * magnitude for atol, rtol in ((self.atol, self.rtol), tol))
+        advice = [f"Recommended: {pair(*tol)}."]
+        if ours > 0:
+            advice.append(f"The audited band is {given / ours:.3g} times as wide, on average.")
+        if gained := [fault for fault in tol.caught if fault in self.missed]:
+            advice.append(f"The recommended pair also catches {', '.join(gained)}.")
+        return advice
+
+    def __repr__(self) -> str:
+        return f"Audit({pair(self.atol, self.rtol)}: {self.summary()})"
+
+    def __str__(self) -> str:
+        return self.explain()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()

@@ -1,0 +1,193 @@
+"""A pair's justification, from the very steps that computed it, at each length."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from tolmodel import ops
+from tolmodel._version import __version__
+from tolmodel.errors import NoUsefulTolerance
+from tolmodel.model.analysis import Alternative
+from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
+from tolmodel.report import code, faults
+from tolmodel.report.assumptions import assumptions, inputs, reference, subject
+from tolmodel.report.defaults import library_defaults
+from tolmodel.report.judgement import Audit
+from tolmodel.report.layout import Page, Section, one_line, pair
+
+if TYPE_CHECKING:
+    from tolmodel.report.tolerance import Tolerance
+
+_BASES = {
+    "proved": "it follows from the assumptions by a bound or an exact law",
+    "modelled": "roundings are modelled as random errors; tolmodel.verify(tol) tests that",
+    "simulated": "sampled roundings, with an assumed tail beyond the samples",
+    "stated": "the budget is the caller's own, and nothing here derives it",
+}
+
+
+def page(tol: Tolerance) -> Page:
+    problem = tol.problem
+    lead = [
+        f"For a {subject(problem)} on {inputs(problem)}, against {reference(problem)}.",
+        f"{_promise(tol)}.",
+    ]
+    figures = [(name, f"{value:.4g}") for name, value in tol.analysis.figures.items()]
+    changes = [
+        (code.keywords(other.arguments), f"{other.when}: {pair(atol, rtol)}{_gain(ratio)}")
+        for other, atol, rtol, ratio in _alternatives(tol)
+    ]
+    libraries = [
+        (library, f"{pair(audit.atol, audit.rtol)}: {audit.summary()}")
+        for library, audit in _libraries(tol).items()
+    ]
+    return Page(
+        pair(*tol),
+        lead,
+        [
+            Section("Warnings", [("", warning) for warning in tol.warnings]),
+            Section("What each number does", _roles(tol)),
+            Section(code.assertion_title(problem), code=code.assertion(problem, *tol)),
+            Section("Assumptions", assumptions(problem, tol.analysis)),
+            Section("Steps", [(step.title, step.formula) for step in tol.steps], numbered=True),
+            Section("Figures", figures),
+            faults.section(tol.catch_rates),
+            Section("What stating more would change", changes),
+            Section(f"Library defaults for {problem.kernel.out_dtype}, on this test", libraries),
+            Section("To reproduce", code=f"{code.call(problem)}  # {code.VERSION}"),
+        ],
+    )
+
+
+def paragraph(tol: Tolerance) -> str:
+    problem = tol.problem
+    roles = dict(_roles(tol))
+    kernel = [label for label, _ in assumptions(problem, tol.analysis) if label.startswith(_KERNEL)]
+    sentences = [
+        f"{pair(*tol)} for a {subject(problem)} on {inputs(problem)}, against {reference(problem)}",
+        kernel and f"It assumes {', '.join(kernel)}",
+        f"{_promise(tol)} (basis: {tol.basis})",
+        f"rtol {roles['rtol']}; atol {roles['atol']}",
+        roles.get("crossover"),
+        tol.caught and f"Catches {', '.join(tol.caught)}",
+        tol.missed and f"Misses {', '.join(tol.missed)}",
+        *(f"Warning: {warning.rstrip('.')}" for warning in tol.warnings),
+    ]
+    text = one_line(" ".join(f"{sentence}." for sentence in sentences if sentence))
+    # Nothing may end or bend the docstring that this is pasted into, and the call stays whole.
+    text = text.replace("\\", "/").replace('"', "'").replace("'''", "'")
+    wrapped = textwrap.fill(text, 88, break_long_words=False, break_on_hyphens=False)
+    return f"{wrapped}\nFrom {code.call(problem)} in {code.VERSION}"
+
+
+_KERNEL = ("accum_dtype=", "order=", "reduce_dtype=", "input_precision=", "out_dtype=", "rounding=")
+
+
+def comment(tol: Tolerance) -> str:
+    problem = tol.problem
+    claim = f"flakes in at most {tol.flake_rate:g} of runs on {inputs(problem)}"
+    claim = "a stated budget" if tol.basis == "stated" else claim
+    return one_line(f"# {pair(*tol)}: {claim}; from {code.call(problem)} in {code.VERSION}")
+
+
+def record(tol: Tolerance) -> dict[str, Any]:
+    """Strict JSON: a number that is not finite is None."""
+    problem = tol.problem
+    return {
+        **tol,
+        "flake_rate": tol.flake_rate,
+        "crossover": _finite(tol.crossover),
+        "basis": tol.basis,
+        "op": problem.op,
+        "dtype": str(problem.dtype) if problem.dtypes else None,
+        "numel": problem.numel,
+        "caught": list(tol.caught),
+        "missed": list(tol.missed),
+        "catch_rates": dict(tol.catch_rates),
+        "warnings": list(tol.warnings),
+        "assumptions": [": ".join(filter(None, x)) for x in assumptions(problem, tol.analysis)],
+        "steps": [{"title": step.title, "formula": step.formula} for step in tol.steps],
+        "figures": {name: _finite(value) for name, value in tol.analysis.figures.items()},
+        "alternatives": [
+            {"when": other.when, "state": code.keywords(other.arguments), "atol": a, "rtol": r}
+            for other, a, r, _ in _alternatives(tol)
+        ],
+        "library_defaults": {
+            library: {
+                "atol": it.atol,
+                "rtol": it.rtol,
+                "flake_rate": it.flake_rate,
+                "missed": list(it.missed),
+            }
+            for library, it in _libraries(tol).items()
+        },
+        "assertion": code.assertion(problem, *tol),
+        "call": code.call(problem),
+        "version": __version__,
+    }
+
+
+def _promise(tol: Tolerance) -> str:
+    if tol.basis == "stated":
+        return "A kernel that keeps within the stated budget passes"
+    numel, runs = tol.problem.numel, 1 / tol.flake_rate
+    odds = f"{runs:,.0f}" if 100 <= runs < 1e10 else f"{runs:.3g}"
+    return (
+        f"A correct kernel fails at most 1 run in {odds} (flake rate {tol.flake_rate:g}), "
+        f"comparing {numel:,} element{'s' * (numel != 1)}"
+    )
+
+
+def _roles(tol: Tolerance) -> list[tuple[str, str]]:
+    """Where each of the two comes from, and which carries the test where."""
+    problem, (floor, floor_name) = tol.problem, rtol_floor(tol.problem)
+    formats = (problem.kernel.out_dtype, *problem.dtypes)
+    if tol.basis == "stated":
+        rtol, atol = "is the budget relative to each result", "is the budget at the stated scale"
+    else:
+        rtol = f"covers the error that grows with the result, over a floor of {floor:.3g}"
+        if floor <= tol.rtol <= round_up(floor * comparison_margin(problem)):
+            rtol = f"is {floor_name}"
+        atol = "covers the error that remains when the result is small"
+        if not tol.atol:
+            atol = "is not needed: the error shrinks with the result"
+        elif any(tol.atol <= round_up(2 * fmt.smallest_subnormal) for fmt in formats):
+            atol = "covers only the fixed step of subnormal numbers"
+    roles = [("rtol", rtol), ("atol", atol)]
+    if 0 < tol.crossover < math.inf:
+        takeover = f"rtol takes over above |expected| = atol / rtol = {tol.crossover:.3g}"
+        if problem.inputs and tol.basis != "stated":
+            takeover += f"; the mean |expected| is {tol.analysis.law.mean_magnitude:.3g}"
+        roles.append(("crossover", takeover))
+    return [*roles, ("basis", f"{tol.basis}: {_BASES[tol.basis]}")]
+
+
+def _alternatives(tol: Tolerance) -> list[tuple[Alternative, float, float, float]]:
+    """Each related description's pair, and its mean band over this one's."""
+    magnitude = tol.analysis.law.mean_magnitude
+    band, solved = tol.atol + tol.rtol * magnitude, []
+    for other in tol.analysis.alternatives:
+        try:
+            _, fit = ops.solve(ops.restate(tol.problem, other.arguments))
+        except NoUsefulTolerance:
+            continue
+        ratio = (fit.atol + fit.rtol * magnitude) / band if band else 1.0
+        solved.append((other, float(fit.atol), float(fit.rtol), ratio))
+    return solved
+
+
+def _gain(ratio: float) -> str:
+    if 0.95 < ratio < 1.05 or not ratio:
+        return ", about the same band" * bool(ratio)
+    return f", a band {max(ratio, 1 / ratio):.3g}x {'wider' if ratio > 1 else 'narrower'}"
+
+
+def _libraries(tol: Tolerance) -> dict[str, Audit]:
+    pairs = library_defaults(tol.problem.kernel.out_dtype)
+    return {library: tol.audit(atol=atol, rtol=rtol) for library, (atol, rtol) in pairs.items()}
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,111 @@
+"""One page of sections, laid out as plain text, Markdown or HTML. Text always stays text."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Section:
+    """Entries of a label and a sentence; either may be empty. `numbered` suits a derivation."""
+
+    title: str
+    entries: Sequence[tuple[str, str]] = ()
+    code: str = ""
+    numbered: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    """An answer, the sentences that qualify it, and the sections behind it."""
+
+    headline: str
+    lead: Sequence[str]
+    sections: Sequence[Section]
+
+    def text(self) -> str:
+        lines = [self.headline, *self.lead]
+        for section in self._filled:
+            lines += ["", section.title]
+            width = max((len(label) for label, _ in section.entries if len(label) < 28), default=0)
+            for number, (label, sentence) in enumerate(section.entries, 1):
+                if section.numbered:
+                    lines += [f"{number:3}. {label}", f"       {sentence}"]
+                else:
+                    lines.append(f"  {label:{width}}  {sentence}" if label else f"  - {sentence}")
+            lines += [f"  {line}" for line in section.code.splitlines()]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def markdown(self) -> str:
+        blocks = [f"**{_escaped(self.headline)}**", _escaped(" ".join(self.lead))]
+        for section in self._filled:
+            blocks.append(f"**{_escaped(section.title)}**")
+            lines = []
+            for number, (label, sentence) in enumerate(section.entries, 1):
+                if section.numbered:
+                    lines.append(f"{number}. {_escaped(label)}: {_span(sentence)}")
+                else:
+                    lines.append(f"- {_span(label) + ': ' if label else ''}{_escaped(sentence)}")
+            blocks.append("\n".join(lines))
+            if section.code:
+                fence = _fence(section.code, 3)
+                blocks.append(f"{fence}python\n{section.code}\n{fence}")
+        return "\n\n".join(filter(None, blocks))
+
+    def html(self) -> str:
+        parts = [_tag("h4", self.headline), *(_tag("div", sentence) for sentence in self.lead)]
+        for section in self._filled:
+            # The derivation is the longest part, so it starts folded.
+            parts.append(f"<details{'' if section.numbered else ' open'} style='margin-top:.6em'>")
+            parts.append(f"<summary>{_tag('b', section.title)}</summary>")
+            if section.numbered:
+                items = (f"{html.escape(a)}<br>{_tag('code', b)}" for a, b in section.entries)
+                parts.append(_list("ol", items))
+            elif section.entries:
+                items = (f"{a and _tag('code', a)} {html.escape(b)}" for a, b in section.entries)
+                parts.append(_list("ul", items))
+            parts.append(f"{section.code and _tag('pre', section.code)}</details>")
+        return f"<div>{''.join(parts)}</div>"
+
+    @property
+    def _filled(self) -> list[Section]:
+        return [section for section in self.sections if section.entries or section.code]
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def share(chance: float) -> str:
+    """A share of runs that is never rounded to none or to all."""
+    if 0 < chance < 1e-3:
+        return f"{chance:.2g}" if chance > 1e-30 else "under 1e-30"
+    return "over 99.9%" if 0.999 < chance < 1 else f"{100 * chance:.3g}%"
+
+
+def pair(atol: float, rtol: float) -> str:
+    """Every digit, as this is what gets pasted."""
+    return f"atol={atol!r}, rtol={rtol!r}"
+
+
+def _escaped(text: str) -> str:
+    # An underscore inside a word is no emphasis, and argument names are full of them.
+    return re.sub(r"[\\`*\[\]<>|~$&#@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
+
+
+def _fence(code: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", code))])
+
+
+def _span(code: str) -> str:
+    fence, pad = _fence(code, 1), " " if "`" in code else ""
+    return f"{fence}{pad}{one_line(code)}{pad}{fence}"
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{html.escape(text)}</{name}>"
+
+
+def _list(name: str, items: Iterable[str]) -> str:
+    return f"<{name}>{''.join(f'<li>{item}</li>' for item in items)}</{name}>"
