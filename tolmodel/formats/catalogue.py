@@ -35,6 +35,7 @@ FORMATS = {
         Format("float8_e4m3b11fnuz", 4, -10, 30.0),
         Format("float8_e3m4", 5, -2, 15.5),
         e8m0,
+        Format("float8_e5m3fnu", 4, -14, 114688.0),
         Format("float6_e2m3fn", 4, 0, 7.5),
         Format("float6_e3m2fn", 3, -2, 28.0),
         Format("float4_e2m1fn", 2, 0, 6.0),
@@ -70,7 +71,8 @@ def as_format(dtype: object, argument: str = "dtype") -> Format:
     """The format of a torch, numpy, ml_dtypes or JAX dtype, or of a name."""
     if isinstance(dtype, Format):
         return dtype
-    name = _spelling(dtype, argument).strip().lower().rpartition(".")[2].replace("-", "_")
+    spelt = _spelling(dtype, argument).strip().lower()
+    name = "float32" if spelt == "torch.float" else spelt.rpartition(".")[2].replace("-", "_")
     if name in _SPELLINGS:
         return _SPELLINGS[name]
     if name in _AMBIGUOUS:
