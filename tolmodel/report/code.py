@@ -19,8 +19,7 @@ VERSION = f"tolmodel {__version__}"
 def call(problem: Problem) -> str:
     """Needs only `import tolmodel`, and the test's own tensors where it names them."""
     if problem.op in OPS:
-        leading = {name: problem.stated[name] for name in ("op", "dtype") if name in problem.stated}
-        return f"tolmodel.recommend({keywords({**leading, **problem.stated})})"
+        return f"tolmodel.recommend({keywords(problem.stated)})"
     options = {k: v for k, v in problem.stated.items() if k in ("reference", "flake_rate")}
     return f"tolmodel.recommend_for({', '.join(filter(None, ['fn, *args', keywords(options)]))})"
 

@@ -1,0 +1,23 @@
+"""Derive a tolerance for the mean of stochastic roundings, use it, explain it and verify it."""
+
+import torch
+
+import tolmodel
+
+DRAWS = 100_000
+
+
+def round_stochastically(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """float32 to bfloat16: add 16 random bits below the last kept one, then cut them off."""
+    noise = torch.randint(1 << 16, x.shape, dtype=torch.int32, generator=generator)
+    return ((x.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32).bfloat16()
+
+
+generator = torch.Generator().manual_seed(0)
+expected = 100 * torch.rand(32, generator=generator)
+actual = round_stochastically(expected[:, None].repeat(1, DRAWS), generator).float().mean(dim=1)
+
+tol = tolmodel.recommend(op="sr_mean", dtype=tolmodel.bf16, n=DRAWS)
+torch.testing.assert_close(actual, expected, **tol)
+print(tol.explain(), end="\n\n")
+print(tolmodel.verify(tol))
