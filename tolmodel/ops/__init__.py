@@ -9,8 +9,11 @@ from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Analysis
 from tolmodel.model.fit import Fit, fit
 from tolmodel.ops.base import Op
+from tolmodel.ops.cast import Cast
+from tolmodel.ops.sr_mean import SrMean
+from tolmodel.ops.ulp_budget import UlpBudget
 
-_ALL: tuple[Op, ...] = ()
+_ALL: tuple[Op, ...] = (Cast(), SrMean(), UlpBudget())
 OPS = {name: op for op in _ALL for name in (op.name, *op.aliases)}
 
 

@@ -1,0 +1,170 @@
+"""One cast of float32 values to a narrower format."""
+
+from collections.abc import Mapping
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe import values
+from tolmodel.describe.any_input import any_input
+from tolmodel.describe.inputs import Given, Input
+from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Format, Rounding, fp32
+from tolmodel.model.analysis import Analysis, ErrorLaw, Step
+from tolmodel.model.casting import (
+    ASSERTION_MARGIN,
+    FAULT_SAMPLES,
+    GAIN,
+    CastLaw,
+    SampledLaw,
+    overflow_limit,
+)
+from tolmodel.model.cells import Cells, place
+from tolmodel.model.fit import comparison_margin, round_up
+from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+
+# The law is integrated in closed form within a piece, so these only follow the density.
+_PIECES = 8
+
+
+def as_random_bits(value: Any, argument: str) -> int:
+    if (bits := values.size(value, argument)) > 64:
+        raise ValueError(f"{argument} counts bits, from 1 to 64; got {value!r}")
+    return bits
+
+
+def default_random_bits(fmt: Format) -> int | None:
+    """All that float32 has beyond the format. None, for no limit, where it has none."""
+    return max(fp32.precision - fmt.precision, 0) or None
+
+
+def source(problem: Problem) -> Input:
+    """The inputs as described, or those that stand in for any input."""
+    return problem.inputs[0] if problem.inputs else any_input(problem.dtype)
+
+
+class RoundingOp(Op):
+    """An op on float32 values whose `dtype` is the format rounded to. Any input is the default."""
+
+    def rounding_problem(
+        self, stated: dict[str, Any], parameters: Mapping[str, Any], **defaults: Any
+    ) -> Problem:
+        dtype = self.required(stated, "dtype", "the format rounded to")
+        inputs = self.operands(stated, 1)[1] if "inputs" in stated else ()
+        if inputs and isinstance(tensor := inputs[0], Given):
+            _ = tensor.format  # Refuses integers.
+            defaults["numel"] = prod(tensor.shape)
+        return self.problem(stated, (dtype,), inputs, parameters, reference="exact", **defaults)
+
+    def check_reference(self, problem: Problem, *changeable: str) -> None:
+        """Refuse a reference that would be another op."""
+        reference = problem.stated.get("reference")
+        if isinstance(reference, dict) and (others := sorted(reference.keys() - {*changeable})):
+            raise ValueError(
+                f"the reference of op {self.name!r} may differ in {', '.join(changeable)} only; "
+                f"got {', '.join(others)}"
+            )
+        out = problem.kernel.out_dtype
+        if isinstance(reference, Format) and reference != out and not reference.holds(fp32):
+            raise ValueError(
+                f"reference={reference} would round the float32 inputs of op {self.name!r} to "
+                "another format. Choices: 'exact', 'rounded', 'kernel', float32, float64."
+            )
+
+
+class Cast(RoundingOp):
+    name = "cast"
+    summary = "float32 values rounded once to dtype"
+    arguments = COMMON_ARGUMENTS | {
+        "rounding": REDUCTION_ARGUMENTS["rounding"],
+        "random_bits": as_random_bits,
+    }
+
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        dtype = self.required(stated, "dtype", "the format rounded to")
+        parameters = {}
+        if stated.get("rounding") == "stochastic":
+            parameters["random_bits"] = stated.get("random_bits", default_random_bits(dtype))
+        elif "random_bits" in stated:
+            raise ValueError("random_bits needs rounding='stochastic'")
+        problem = self.rounding_problem(stated, parameters, out_dtype=dtype)
+        self.check_reference(problem, "rounding")
+        return problem
+
+    def analyse(self, problem: Problem) -> Analysis:
+        fmt, rounding, other = problem.dtype, problem.kernel.rounding, _reference_rounding(problem)
+        limit = min(overflow_limit(fmt, mode) for mode in (rounding, other or rounding))
+        cells = place(source(problem), fmt, limit, problem.element_rate, _PIECES)
+        law = CastLaw(cells, rounding, other, dict(problem.parameters).get("random_bits"))
+        atol, rtol, steps = _worst_case(fmt, rounding, other)
+        faults = partial(_faults, cells, fmt, rounding, other)
+        if problem.inputs:
+            integral = Step(
+                "Add up the chance of leaving the band, over the inputs' cells",
+                "at position q in a cell of width h, rounding down errs by q h and up by (1 - q) h"
+                + ("; it goes up with chance q" if rounding == "stochastic" else ""),
+            )
+            return Analysis(law, "proved", (steps[0], integral), faults)
+
+        pair = round_up(atol * comparison_margin(problem)), round_up(rtol)
+        last = Step("Round up to three digits", f"atol = {pair[0]:g}, rtol = {pair[1]:g}")
+        assumptions = (
+            f"No input overflows: none is beyond {fmt.max:.4g}.",
+            "Subnormal results are kept, not flushed to zero.",
+        )
+        return Analysis(law, "proved", (*steps, last), faults, assumptions, pair=pair)
+
+
+def _reference_rounding(problem: Problem) -> Rounding | None:
+    """How `expected` was cast to dtype; None where it is the input itself."""
+    reference = problem.reference
+    if reference.format != problem.dtype:
+        return None
+    return reference.kernel.rounding if reference.kernel else "nearest"
+
+
+def _worst_case(
+    fmt: Format, rounding: Rounding, other: Rounding | None
+) -> tuple[float, float, tuple[Step, ...]]:
+    """The atol and rtol that hold for every value, and why."""
+    eps, subnormal = fmt.eps, fmt.smallest_subnormal
+    atol, rtol = subnormal, eps
+    if other is not None:
+        why = "both sides are neighbours of the input, so at most one step apart: eps"
+    elif rounding == "nearest":
+        atol, rtol = subnormal / 2, fmt.unit_roundoff
+        why = "the nearer neighbour is at most half a step away: eps / 2"
+    elif rounding == "truncate":
+        rtol = eps / (1 + eps) * ASSERTION_MARGIN**2
+        why = "a value just short of 1 + eps loses a whole step: eps / (1 + eps)"
+    else:
+        why = "a value just above 1 may go up a whole step: eps"
+    steps = (
+        Step(
+            f"The step of {fmt}",
+            f"at most eps * |x|, with eps = 2^{1 - fmt.precision} = {eps:.4g}",
+        ),
+        Step("The largest relative error", f"{why} = {rtol:.4g}"),
+        Step(
+            "The largest error among subnormals",
+            f"below {fmt.smallest_normal:.3g} the step stays {subnormal:.3g}: atol = {atol:.3g}",
+        ),
+    )
+    return atol, rtol, steps
+
+
+def _faults(
+    cells: Cells, fmt: Format, rounding: Rounding, other: Rounding | None
+) -> dict[str, ErrorLaw]:
+    rng = np.random.default_rng(0)
+    x = cells.sample(FAULT_SAMPLES, rng)
+    expected = x if other is None else fmt.round(x, other, rng)
+    outputs = {"zeros": 0 * x, "gain": fmt.round(GAIN * x, rounding, rng)}
+    if rounding != "truncate":
+        outputs["truncation"] = fmt.round(x, "truncate")
+    if rounding == "stochastic":
+        outputs["nearest"] = fmt.round(x)
+    return {name: SampledLaw(actual - expected, expected) for name, actual in outputs.items()}

@@ -1,0 +1,240 @@
+"""The mean of many stochastic roundings of the same values, compared with those values."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from tolmodel.describe import values
+from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
+from tolmodel.describe.problem import Problem
+from tolmodel.errors import NoUsefulTolerance
+from tolmodel.formats import Array, fp32, fp64
+from tolmodel.model.analysis import Alternative, Analysis, Step
+from tolmodel.model.binomial import DrawsLaw
+from tolmodel.model.cells import Cells, place
+from tolmodel.model.draw_faults import draw_faults
+from tolmodel.model.draw_mean import averaging_kernels, draws_law, input_limit, worst_values
+from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
+from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, source
+
+_MEAN_ARGUMENTS = ("accum_dtype", "order", "out_dtype")
+# A sum that can lose this share of its terms has begun to stall.
+_STALL = 0.25
+
+
+class SrMean(RoundingOp):
+    name = "sr_mean"
+    summary = "the mean of n stochastic roundings of each value to dtype"
+    arguments = (
+        COMMON_ARGUMENTS
+        | {"n": values.size, "random_bits": as_random_bits}
+        | {name: REDUCTION_ARGUMENTS[name] for name in _MEAN_ARGUMENTS}
+    )
+
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        dtype = self.required(stated, "dtype", "the format rounded to")
+        if dtype == fp64:
+            raise ValueError("dtype=float64 holds the float32 inputs exactly: no draw would round")
+        parameters = {
+            "n": self.required(stated, "n", "the number of draws in each mean"),
+            "random_bits": stated.get("random_bits", default_random_bits(dtype)),
+        }
+        problem = self.rounding_problem(stated, parameters, out_dtype=fp32, order="tree")
+        self.check_reference(problem, *_MEAN_ARGUMENTS)
+        if problem.reference.kind == "kernel":
+            # The same test run again: "any order" would bury the draws under a sequential bias.
+            problem = replace(problem, reference=replace(problem.reference, kernel=problem.kernel))
+        return problem
+
+    def analyse(self, problem: Problem) -> Analysis:
+        law = draws_law(problem, _cells(problem))
+        steps = _steps(problem, law)
+        assumptions = ["Every draw uses fresh, independent random bits."]
+        if problem.kernel.order == "tree" and problem.kernel.accum_dtype.holds(fp32):
+            assumptions.append("The tree also covers torch's mean, along any axis.")
+        pair = None
+        if not problem.inputs:
+            atol, rtol, derivation = _any_input(problem)
+            pair = round_up(atol), round_up(rtol)
+            last = Step("Round up to three digits", f"atol = {pair[0]:g}, rtol = {pair[1]:g}")
+            steps = (*steps, *derivation, last)
+            assumptions.append(f"Nothing overflows: no input is beyond {input_limit(problem):.4g}.")
+        return Analysis(
+            law,
+            # For described inputs the binomial is exact, but its integral over them is numerical.
+            "modelled" if problem.inputs else "proved",
+            steps,
+            partial(draw_faults, problem, law.cells),
+            tuple(assumptions),
+            _warnings(problem, law),
+            _alternatives(problem),
+            pair,
+            {"deviation": law.deviation},
+        )
+
+
+def draws_needed(dtype: object, *, atol: float, rtol: float, **description: Any) -> int:
+    """How many draws a mean of stochastic roundings needs to keep a given pair.
+
+    The test is described as for `recommend("sr_mean", ...)`, without `n`. With the n returned, a
+    correct kernel fails the pair no more often than `flake_rate`.
+
+        draws_needed("bf16", atol=3e-5, rtol=3e-5, inputs=uniform(0, 100), numel=32)
+
+    Raises:
+        ValueError: No n does, because more draws cannot remove a bias or the mean's own rounding.
+    """
+    atol, rtol = values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol")
+    if "n" in description:
+        raise TypeError("draws_needed finds n, so it takes no argument 'n'")
+    op = SrMean()
+    stated = {"op": op.name, **op.parse({"dtype": dtype, **description})}
+    first = op.describe({**stated, "n": 1})
+    cells = _cells(first)
+
+    def enough(n: int) -> bool:
+        problem = op.describe({**stated, "n": n})
+        if cells.top.max() > input_limit(problem):
+            return False
+        if problem.inputs:
+            return draws_law(problem, cells).failure_rate(atol, rtol) <= problem.element_rate
+        return worst_values(problem).pass_with(atol, rtol)
+
+    # The mean's own rounding grows with n, so the answer is sought from below.
+    low, high = 0, 1
+    while not enough(high):
+        if high == values.MAX_SIZE:
+            raise ValueError(_why_no_n(first, atol, rtol))
+        low, high = high, min(math.ceil(high * 1.5), values.MAX_SIZE)
+    while high - low > max(1, high // 1000):
+        middle = (low + high) // 2
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return high
+
+
+def _why_no_n(problem: Problem, atol: float, rtol: float) -> str:
+    kernel, bits = problem.kernel, problem["random_bits"]
+    causes = [f"the mean's own rounding (order={kernel.order}, accum_dtype={kernel.accum_dtype})"]
+    if not kernel.out_dtype.holds(fp32):
+        causes.append(f"the cast to out_dtype={kernel.out_dtype}")
+    if bits and bits < (default_random_bits(problem.dtype) or 0):
+        causes.append(f"the bias of random_bits={bits}, up to {2.0**-bits:.3g} of a step")
+    hint = " For any input, rtol must cover large values and atol subnormal ones: state the inputs."
+    return (
+        f"no number of draws up to {values.MAX_SIZE:.0e} keeps atol={atol:g}, rtol={rtol:g}. "
+        f"More draws do not remove {' or '.join(causes)}." + ("" if problem.inputs else hint)
+    )
+
+
+def _cells(problem: Problem) -> Cells:
+    # The failure chance is a bump in q of width 1 / (2 z), z <= 11, which 16 midpoints integrate.
+    # Few draws make it a staircase, which needs more.
+    pieces = 16 if problem["n"] >= 512 else 32
+    # Scale matters where the sum or the result is subnormal and the draws are not.
+    formats = [f for k in averaging_kernels(problem) for f in (k.accum_dtype, k.out_dtype)]
+    coarse = [f for f in formats if f.smallest_normal > problem.dtype.smallest_normal]
+    resolved = min((f.smallest_subnormal / 4 for f in coarse), default=math.inf)
+    limit, rate = input_limit(problem), problem.element_rate
+    return place(source(problem), problem.dtype, limit, rate, pieces, resolved)
+
+
+def _steps(problem: Problem, law: DrawsLaw) -> tuple[Step, ...]:
+    fmt, n, bits, kernel = problem.dtype, problem["n"], problem["random_bits"], problem.kernel
+    twice = "2 " * law.paired
+    worst = fmt.eps * math.sqrt((1 + law.paired) / n) / 2
+    steps = [
+        Step(
+            "One value",
+            f"at position q in a cell of width h <= eps |x|, with eps = {fmt.eps:.4g}, a draw goes "
+            f"up with chance q: the error is h (Binomial({n:,}, q) / {n:,} - q)"
+            + (", for each of the two means" if law.paired else ""),
+        ),
+        Step(
+            "Its deviation",
+            f"h sqrt({twice}q (1 - q) / n): at most {worst:.3g} |x|, mid-cell just above a power "
+            "of two",
+        ),
+        Step(
+            f"The deviation pooled over {'the inputs' if problem.inputs else source(problem)}",
+            f"sqrt({twice}E[h^2 q (1 - q)] / n) = {law.deviation:.2e}; the worst values set the "
+            "pair, not this",
+        ),
+    ]
+    if bits and law.cells.mean(law.doubt) > 2.0**-bits / 2:
+        bias = f"up to 2^-{bits} h = {2.0**-bits * fmt.eps:.3g} |x|, however many draws"
+        steps.append(Step(f"The bias of {bits} random bits", bias))
+    steps.append(
+        Step(
+            f"The mean's own rounding (order {kernel.order}, in {kernel.accum_dtype})",
+            "half a step at each inexact partial sum and at the division: "
+            f"at most {_relative(law, law.shift):.2g} |x|",
+        )
+    )
+    if law.spread.any():
+        cast = f"half a step for each rounded side: at most {_relative(law, law.spread):.3g} |x|"
+        steps.append(Step(f"The cast to {kernel.out_dtype}", cast))
+    return tuple(steps)
+
+
+def _relative(law: DrawsLaw, error: Array) -> float:
+    """The largest of errors given in steps, relative to the value; subnormals aside if possible."""
+    cell = law.cells.cell
+    shown = cell >= min(cell.max() / 2, np.median(cell))
+    return float(np.max((error / np.maximum(cell, 1))[shown]))
+
+
+def _any_input(problem: Problem) -> tuple[float, float, tuple[Step, ...]]:
+    """The pair that holds for every value, and its steps."""
+    worst, rate = worst_values(problem), problem.element_rate
+    if not math.isfinite(worst.rtol):
+        raise NoUsefulTolerance("the reference's own rounding can be as large as the value itself")
+    floor, floor_name = rtol_floor(problem)
+    rtol, margin = max(worst.rtol, floor), comparison_margin(problem)
+    atol = worst.atol(rtol) * margin
+    # One step at rtol = eps is a power of two, and those survive the comparison's roundings.
+    rtol *= margin if rtol > floor else 1
+    sides = len(averaging_kernels(problem))
+    normal = -ndtri(rate / 2) * math.sqrt(sides / problem["n"]) / 2
+    steps = (
+        Step(
+            "Share the flake rate among the elements",
+            f"{problem.flake_rate:g} / {problem.numel:,} = {rate:.3g} each",
+        ),
+        Step(
+            "The binomial's quantile at that rate, at the worst q",
+            f"{worst.draws:.4g} h (a normal tail gives z sqrt({sides} / 4n) = {normal:.4g}, "
+            f"with z = {-ndtri(rate / 2):.3g})",
+        ),
+        Step(
+            "Add the parts, at the worst normal value",
+            f"rtol = {rtol:.4g}" + (f", which is {floor_name}" if rtol == floor else ""),
+        ),
+        Step("What rtol leaves among subnormals", f"atol = {atol:.3g}"),
+    )
+    return atol, rtol, steps
+
+
+def _warnings(problem: Problem, law: DrawsLaw) -> tuple[str, ...]:
+    kernel = problem.kernel
+    if (drift := _relative(law, law.shift)) < _STALL:
+        return ()
+    return (
+        f"The accumulator stalls: adding {problem['n']:,} draws in {kernel.accum_dtype} "
+        f"(order {kernel.order}) can move the mean by {min(drift, 1):.0%}. "
+        "Add them pairwise, or in a wider accum_dtype.",
+    )
+
+
+def _alternatives(problem: Problem) -> tuple[Alternative, ...]:
+    alternatives = []
+    if problem.kernel.order != "tree":
+        alternatives.append(Alternative("if the mean is pairwise, or torch's", {"order": "tree"}))
+    elif "order" not in problem.stated:
+        when = "if the draws are added one by one, as numpy does along axis 0"
+        alternatives.append(Alternative(when, {"order": "sequential"}))
+    return tuple(alternatives)

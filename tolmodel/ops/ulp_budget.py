@@ -1,0 +1,75 @@
+"""The caller's own budget of ULPs, turned into a pair."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe import values
+from tolmodel.describe.inputs import normal
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array, Format, ulp
+from tolmodel.model.analysis import Analysis, ErrorLaw, Step
+from tolmodel.model.casting import GAIN, SampledLaw
+from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+
+_SAMPLES = 2**14
+
+
+class UlpBudget(Op):
+    name = "ulp"
+    summary = "a stated budget: atol = ulps * ulp(scale), rtol = ulps * eps"
+    arguments = {name: COMMON_ARGUMENTS[name] for name in ("dtype", "numel", "flake_rate")} | {
+        "ulps": values.non_negative,
+        "scale": values.non_negative,
+    }
+
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        dtype = self.required(stated, "dtype", "the format of the result")
+        ulps = self.required(stated, "ulps", "the budget in units in the last place")
+        scale = stated.get("scale", 1.0)
+        if scale > dtype.max:
+            raise ValueError(f"scale={scale:g} overflows {dtype} (largest value {dtype.max:g})")
+        if ulps > values.MAX_SIZE:
+            raise ValueError(f"ulps={ulps:g} is beyond the limit of {values.MAX_SIZE:.0e}")
+        inputs = (normal(0, scale or 1.0),)
+        parameters = {"ulps": ulps, "scale": scale}
+        return self.problem(stated, (dtype,), inputs, parameters, out_dtype=dtype)
+
+    def analyse(self, problem: Problem) -> Analysis:
+        fmt, ulps, scale = problem.dtype, problem["ulps"], problem["scale"]
+        step = ulp(scale, fmt)
+        atol, rtol = ulps * step, ulps * fmt.eps
+        draws = np.random.default_rng(0).normal(0, scale or 1.0, _SAMPLES)
+        results = np.clip(draws, -fmt.max, fmt.max)
+        expected = fmt.round(results)
+        # A kernel that uses its whole budget, in steps no finer than the one at `scale`.
+        error = ulps * np.maximum(fmt.spacing(expected), step)
+        steps = (
+            Step(
+                "The budget at the stated scale",
+                f"atol = ulps * ulp({scale:g}) = {ulps:g} * {step:g} = {atol:g}",
+            ),
+            Step(
+                "The budget for larger results",
+                f"rtol = ulps * eps = {ulps:g} * 2^{1 - fmt.precision} = {rtol:g}",
+            ),
+        )
+        return Analysis(
+            SampledLaw(error, expected),
+            "stated",
+            steps,
+            partial(_faults, results, fmt),
+            (f"Faults and audits take the results to be {problem.inputs[0]}.",),
+            pair=(atol, rtol),
+        )
+
+
+def _faults(results: Array, fmt: Format) -> dict[str, ErrorLaw]:
+    expected = fmt.round(results)
+    outputs = {
+        "zeros": 0 * results,
+        "gain": fmt.round(np.clip(GAIN * results, -fmt.max, fmt.max)),
+        "truncation": fmt.round(results, "truncate"),
+    }
+    return {name: SampledLaw(actual - expected, expected) for name, actual in outputs.items()}
