@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from tolmodel import ops
+from tolmodel.describe import values
 from tolmodel.describe.orders import Blocked
+from tolmodel.empirical import require_torch
 from tolmodel.errors import ToleranceWarning
 from tolmodel.report.judgement import Audit
 from tolmodel.report.tolerance import Tolerance
+from tolmodel.report.verification import Verification
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from tolmodel.empirical.probing import Probe
 
 
 class _Description(TypedDict, total=False):
@@ -116,6 +122,88 @@ def audit(
     if op is None:
         raise TypeError("audit needs op, the name of the operation under test")
     return _solve(op, dtype, description).audit(atol=atol, rtol=rtol)
+
+
+def verify(
+    tol: Tolerance,
+    *,
+    trials: int | None = None,
+    devices: object = None,
+    seed: int = 0,
+    kernel: Callable[..., Any] | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    elements: int | None = None,
+) -> Verification:
+    """Run the comparison that `tol` describes on real kernels, and plant faults in it.
+
+    It passes if no result is NaN and the failing trials are as few as `tol.flake_rate` promises.
+
+        print(verify(recommend("sum", "bf16", n=4096), kernel=my_sum))
+
+    Args:
+        trials: Runs of the test on each device. By default, a few seconds' worth.
+        devices: torch devices, or GPUs to emulate such as "h100". By default, all that there are.
+        seed: Of the inputs, and of torch's generator while `kernel` runs.
+        kernel: Takes the input tensors and returns the op's whole result, as torch's op would
+            (the last axis is reduced). For "sr_mean" it is the cast alone.
+        atol, rtol: Judge these in place of `tol`'s own.
+        elements: How many of the `numel` elements each trial compares. By default a large trial
+            is sampled, and the result says so.
+    """
+    if not isinstance(tol, Tolerance):
+        raise TypeError(f"tol must be what recommend returned; got {tol!r:.60}")
+    if kernel is not None and not callable(kernel):
+        raise TypeError(f"kernel must be a function of the input tensors; got {kernel!r:.60}")
+    if not isinstance(seed := seed or 0, numbers.Integral) or seed < 0:
+        raise ValueError(f"seed must be a whole number, at least 0; got {seed!r:.60}")
+    several = devices if isinstance(devices, list | tuple | set | None) else [devices]
+    if several is not None and not several:
+        raise ValueError("devices is empty; leave it out to use all that there are")
+    require_torch("verify")
+    from tolmodel.empirical import verification
+
+    request = verification.Request(
+        tol,
+        atol=tol.atol if atol is None else values.non_negative(atol, "atol"),
+        rtol=tol.rtol if rtol is None else values.non_negative(rtol, "rtol"),
+        seed=int(seed),
+        trials=None if trials is None else values.size(trials, "trials"),
+        elements=None if elements is None else values.size(elements, "elements"),
+        kernel=kernel,
+    )
+    return verification.run(request, several)
+
+
+def probe(
+    fn: Callable[..., Any],
+    dtype: object,
+    *,
+    op: str = "sum",
+    n: int | None = None,
+    k: int | None = None,
+    device: object = None,
+) -> Probe:
+    """Measure a reduction's accumulator, rounding and order, as arguments for `recommend`.
+
+        found = probe(lambda x: x.sum(-1), "bf16", n=4096)
+        tol = recommend("sum", "bf16", n=4096, **found)
+
+    Args:
+        fn: Reduces the last axis of a (rows, n) array, or of two for "dot". For "matmul", "bmm"
+            and "linear" it takes two matrices, laid out as for torch's op.
+        dtype: Of its inputs. A numpy, ml_dtypes or JAX dtype gives it numpy arrays, and a name or
+            a torch dtype gives it torch tensors.
+        n, k: How many terms are added (1024), under either name.
+        device: Where the torch tensors are put.
+    """
+    from tolmodel.empirical import black_box, probing
+
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of the input arrays; got {fn!r:.60}")
+    op = values.choice(op, "op", {name: name for name in black_box.SUMS + black_box.PRODUCTS})
+    terms = values.size(k, "k") if k is not None else 1024 if n is None else values.size(n, "n")
+    return probing.measure(black_box.BlackBox(fn, dtype, op, terms, device))
 
 
 def _solve(op: str, dtype: object, description: Mapping[str, Any]) -> Tolerance:

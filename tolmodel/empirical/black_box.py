@@ -1,0 +1,96 @@
+"""Feeding a caller's reduction with rows that are zero but for a few chosen terms."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tolmodel.describe.kernel import value_format
+from tolmodel.empirical import require_torch
+from tolmodel.formats import Array, Format, array_format, as_float64, fp32, fp64, tf32
+
+SUMS = ("sum", "mean", "cumsum", "index_add", "scatter_add", "all_reduce", "reduce_scatter")
+PRODUCTS = ("dot", "matmul", "mm", "gemm", "bmm", "linear")
+# Every call has one shape, since a kernel may choose its order by shape.
+_ROWS, _CALL_VALUES = 64, 2**22
+
+# A row's nonzero terms, by position.
+Row = dict[int, float]
+
+
+class BlackBox:
+    """`fn` gets torch tensors, or numpy arrays where `dtype` is a numpy, ml_dtypes or JAX one."""
+
+    def __init__(
+        self, fn: Callable[..., Any], dtype: object, op: str, n: int, device: object
+    ) -> None:
+        if not 4 <= n <= _CALL_VALUES:
+            raise ValueError(f"probe needs from 4 to {_CALL_VALUES:,} terms; got {n:,}")
+        if op == "mean" and n & (n - 1):
+            raise ValueError(
+                f"probe needs a power of two for a mean, to undo its division; got {n}"
+            )
+        self.fn, self.op, self.n = fn, op, n
+        self.format = value_format(dtype, "dtype")
+        self.in_numpy = isinstance(dtype, np.dtype | type)
+        if not self.in_numpy:
+            require_torch("probe, unless dtype is a numpy dtype,")
+        elif device is not None:
+            raise ValueError("device is for torch tensors, but dtype asks for numpy arrays")
+        self.device = "cpu" if device is None else device
+        self.rows = max(min(_ROWS, _CALL_VALUES // n), 1)
+        self.out_dtype = array_format(self._call([{0: 1.0}]), "fn's result")
+
+    @property
+    def exponents(self) -> range:
+        """Those e for which 1.5 * 2^e is a term that no sensible accumulator loses to its range."""
+        factors = 2 if self.op in PRODUCTS else 1
+        low, high = (-14, 15) if min(self.format.max, self.out_dtype.max) < 2**17 else (-40, 30)
+        top = math.floor(math.log2(self.format.max / 1.5))
+        return range(max(low, factors * self.format.min_exponent), min(high, factors * top) + 1)
+
+    def sums(self, rows: Sequence[Row]) -> Array:
+        """What the kernel makes of each row."""
+        results = []
+        for start in range(0, len(rows), self.rows):
+            result = as_float64(self._call(rows[start : start + self.rows]))
+            if self.op == "cumsum":
+                result = result[:, -1]
+            elif self.op in PRODUCTS[1:]:
+                result = result.reshape(self.rows, self.rows).diagonal()
+            results.append(result * (self.n if self.op == "mean" else 1))
+        return np.concatenate(results)[: len(rows)]
+
+    def _call(self, rows: Sequence[Row]) -> Any:
+        """Row r of the left factor meets column r of the right one, so rows are independent."""
+        a, b = np.zeros((2, self.rows, self.n), np.float64 if self.format == fp64 else np.float32)
+        for number, row in enumerate(rows):
+            for position, term in row.items():
+                half = 2.0 ** ((math.frexp(term)[1] - 1) // 2) if self.op in PRODUCTS else 1.0
+                a[number, position], b[number, position] = term / half, half
+        shape: tuple[int, ...] = a.shape if self.op == "cumsum" else (self.rows,)
+        operands = [a, b] if self.op in PRODUCTS else [a]
+        if self.op in PRODUCTS[1:]:
+            operands, shape = [a, b if self.op == "linear" else b.T], (self.rows, self.rows)
+        if self.op == "bmm":
+            operands, shape = [x[None] for x in operands], (1, *shape)
+        result = self.fn(*(self._array(np.ascontiguousarray(x)) for x in operands))
+        if (found := getattr(result, "shape", None)) is None or tuple(found) != shape:
+            given = ", ".join(str(x.shape) for x in operands)
+            raise ValueError(
+                f"for op {self.op!r} and inputs of shape {given}, fn must return an array of shape "
+                f"{shape}; got {f'{result!r:.60}' if found is None else tuple(found)}"
+            )
+        return result
+
+    def _array(self, values: Any) -> Any:
+        fmt: Format = fp32 if self.format == tf32 else self.format
+        if self.in_numpy:
+            return values.astype(getattr(ml_dtypes, fmt.name, fmt.name))
+        import torch
+
+        if not hasattr(torch, fmt.name):
+            raise ValueError(f"torch has no {fmt}: pass dtype=ml_dtypes.{fmt} to get numpy arrays")
+        return torch.from_numpy(values).to(getattr(torch, fmt.name)).to(self.device)  # type: ignore[call-overload]

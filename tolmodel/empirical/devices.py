@@ -1,0 +1,96 @@
+"""Where kernels run, and moving values there and back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tolmodel.describe.hardware import GPUS, as_hardware
+from tolmodel.describe.inputs import Given
+from tolmodel.errors import suggestion
+from tolmodel.formats import Array, Format, bf16, fp16, fp32, fp64, tf32
+
+# ROCm builds of torch call their devices "cuda".
+ACCELERATORS = ("cuda", "xpu", "mps")
+# The formats that torch computes in; the narrower ones it only stores.
+ARITHMETIC = (bf16, fp16, fp32, fp64)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A torch device. With `gpus`, it is the CPU standing in for their matrix units."""
+
+    name: str
+    target: torch.device
+    gpus: tuple[str, ...] = ()
+
+    @classmethod
+    def emulating(cls, name: str, *gpus: str) -> "Device":
+        return cls(name, torch.device("cpu"), gpus)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.target.type == "cpu"
+
+    def tensor(self, values: Array, fmt: Format) -> torch.Tensor:
+        """A fresh tensor of values that `fmt` holds."""
+        return torch.from_numpy(values).to(storage(fmt), copy=True).to(self.target)
+
+    def unavailable(self) -> str | None:
+        """Why nothing can run here, if so."""
+        if self.is_cpu:
+            return None
+        module = getattr(torch, self.target.type)
+        if (self.target.index or 0) >= module.device_count():
+            return f"torch {torch.__version__} finds no such device"
+        return None
+
+
+def as_device(value: Any) -> Device:
+    """A torch device or its name, or the name of a GPU to emulate."""
+    name = str(value).strip().lower()
+    kind, _, index = name.replace("rocm", "cuda").partition(":")
+    if kind in ("cpu", *ACCELERATORS) and (index.isdecimal() or ":" not in name):
+        return Device(name, torch.device(kind, int(index)) if index else torch.device(kind))
+    try:
+        gpu = as_hardware(name, "devices")
+    except ValueError:
+        choices = suggestion(name, ["cpu", *ACCELERATORS, *GPUS])
+        raise ValueError(f"devices holds {value!r}, which is not a device. {choices}") from None
+    return Device.emulating(f"{gpu} (emulated)", *(GPUS if gpu == "any" else [gpu]))
+
+
+def storage(fmt: Format) -> torch.dtype:
+    """The torch dtype that carries a format: float32 where torch has none of its own."""
+    return torch.float32 if fmt == tf32 else getattr(torch, fmt.name, torch.float32)
+
+
+def host_array(given: Given) -> NDArray[Any]:
+    """The caller's tensor as a numpy array of its own format, uncopied where it is on the host."""
+    if not isinstance(given.array, torch.Tensor):
+        return np.asarray(given.array)
+    tensor = given.array.cpu().resolve_neg()
+    if given.format in (fp16, fp32, fp64):
+        return tensor.numpy()
+    bits = tensor.view(torch.int16 if given.format == bf16 else torch.int8)
+    return bits.numpy().view(getattr(ml_dtypes, given.format.name))
+
+
+def generator(device: Device, rng: np.random.Generator) -> torch.Generator:
+    return torch.Generator(device.target).manual_seed(int(rng.integers(2**63)))
+
+
+@contextmanager
+def borrowed_rng(device: Device, rng: np.random.Generator) -> Iterator[None]:
+    """Seed torch's global generators for a caller's kernel, and put them back afterwards."""
+    targets, kind = ([], "cpu") if device.is_cpu else ([device.target], device.target.type)
+    with torch.random.fork_rng(targets, device_type=kind):
+        torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        for target in targets:
+            getattr(torch, kind).set_rng_state(generator(device, rng).get_state(), target)
+        yield

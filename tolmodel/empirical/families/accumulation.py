@@ -1,0 +1,169 @@
+"""What all ops that add up terms share: which kernels fit a description, and the faults."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from tolmodel.describe.hardware import TensorCore
+from tolmodel.describe.orders import Blocked, Order
+from tolmodel.empirical import emulation, tensor_core
+from tolmodel.empirical.arithmetic import Terms, cast, exact_sum
+from tolmodel.empirical.devices import ARITHMETIC
+from tolmodel.empirical.family import BATCH_VALUES, Batch, Family, Operands, Runner
+from tolmodel.formats import Array, Format, as_float64, fp32, fp64, tf32
+
+# Rough costs in seconds: a term in torch, in numpy's own types and in any other format, and one
+# pass of an emulation's Python loop.
+TORCH_SECONDS, _NATIVE_SECONDS, _EMULATED_SECONDS, _STEP_SECONDS = 5e-9, 2e-8, 5e-8, 3e-5
+GAIN = 1.01
+
+TorchOp = Callable[..., torch.Tensor]
+
+
+class Accumulation(Family):
+    """Each element is a sum of `length` terms, finished and then cast."""
+
+    # Whether torch's op keeps its running sum in the dtype of its inputs.
+    narrow_in_torch: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def length(self) -> int: ...
+
+    @abstractmethod
+    def terms(self, operands: Operands) -> Iterator[Terms]:
+        """The exact terms, as arrays of shape (elements, length) that follow one another."""
+
+    @abstractmethod
+    def torch_ops(self) -> dict[str, TorchOp]:
+        """torch's own ops, by name, on tensors laid out as the operands are."""
+
+    @abstractmethod
+    def shuffle(self, operands: Operands, rng: Generator) -> Operands:
+        """The same terms in a random order."""
+
+    def finish(self, total: Array, operands: Operands, rng: Generator) -> Array:
+        """What the kernel does between its sum and its cast."""
+        return total
+
+    @property
+    def term_precision(self) -> int:
+        return sum(fmt.precision for fmt in self.problem.dtypes)
+
+    @property
+    def terms_per_element(self) -> int:
+        return self.length
+
+    def torch_seconds(self, fmt: Format) -> float:
+        return TORCH_SECONDS * self.terms_per_element
+
+    def exact(self, operands: Operands) -> tuple[Array, Array]:
+        if self.needs_remainder:
+            high, low = zip(*map(exact_sum, self.terms(operands)), strict=True)
+            return np.concatenate(high), np.concatenate(low)
+        total = np.concatenate([terms.real.sum(-1) for terms in self.terms(operands)])
+        return total, np.zeros_like(total)
+
+    def kernels(self) -> list[Runner]:
+        real = self.real_kernels()
+        if real and self.kernel.torch_allowance:
+            return real
+        if self.kernel.order != "any":
+            return [self.emulated()]
+        orders: list[Order] = ["sequential", "tree", Blocked(math.isqrt(self.length) + 1)]
+        return real + [self.with_kernel(order=order).emulated() for order in orders]
+
+    def other_kernels(self) -> list[Runner]:
+        if self.kernel.order != "any":
+            return self.kernels()
+        return [runner.after(self.shuffle, ", shuffled") for runner in self.kernels()]
+
+    def real_kernels(self) -> list[Runner]:
+        """torch's ops, where one has this description: as they are, or on upcast inputs."""
+        kernel, dtypes = self.kernel, [fp32 if x == tf32 else x for x in self.problem.dtypes]
+        if (kernel.order, kernel.split_k, kernel.accum_rounding) != ("any", 1, "nearest"):
+            return []
+        own = dtypes[0] if self.narrow_in_torch or dtypes[0] == fp64 else fp32
+        plain = kernel.accum_dtype == own and kernel.rounding == "nearest"
+        if plain and {*dtypes} == {kernel.out_dtype} and kernel.out_dtype in ARITHMETIC:
+            fmt = kernel.out_dtype
+        elif kernel.accum_dtype in (fp32, fp64) and all(map(kernel.accum_dtype.holds, dtypes)):
+            fmt = kernel.accum_dtype
+        else:
+            return []
+        return [self._real(name, op, fmt) for name, op in self.torch_ops().items()]
+
+    def _real(self, name: str, op: TorchOp, fmt: Format) -> Runner:
+        def run(batch: Batch, rng: Generator) -> Array:
+            result = as_float64(op(*(self.device.tensor(x, fmt) for x in batch.operands)))
+            return cast(result.reshape(-1), self.kernel.out_dtype, self.kernel.rounding, rng)
+
+        return Runner(f"{name} in {fmt}", run, self.torch_seconds(fmt))
+
+    def total(self, terms: Terms, core: TensorCore | None, rng: Generator) -> Array:
+        if core is not None:
+            return tensor_core.reduce(terms, self.kernel, core)
+        return emulation.reduce(terms, self.kernel, rng)
+
+    def emulated(self, core: TensorCore | None = None, fault: str | None = None) -> Runner:
+        """The described kernel bit for bit, in a matrix unit if one is given."""
+        kernel = self.kernel
+
+        def total(terms: Terms, rng: Generator) -> Array:
+            if fault == "dropped_term":
+                terms = np.concatenate([terms[:, :-1], np.zeros_like(terms[:, -1:])], -1)
+            return self.total(terms, core, rng)
+
+        def run(batch: Batch, rng: Generator) -> Array:
+            totals = np.concatenate([total(terms, rng) for terms in self.terms(batch.operands)])
+            result = self.finish(totals, batch.operands, rng) * (GAIN if fault == "gain" else 1)
+            return cast(result, kernel.out_dtype, kernel.rounding, rng)
+
+        native = (
+            kernel.accum_rounding == "nearest"
+            and kernel.accum_dtype in ARITHMETIC
+            and kernel.accum_dtype.precision >= self.term_precision
+        )
+        loop = _STEP_SECONDS * self._steps(core, native)
+        term = (_NATIVE_SECONDS if native or core else _EMULATED_SECONDS) + loop / BATCH_VALUES
+        name = f"emulated {kernel.order} sum in {kernel.accum_dtype}"
+        return Runner(name, run, term * self.terms_per_element, loop, emulated=True)
+
+    def _steps(self, core: TensorCore | None, native: bool) -> float:
+        """How many additions an emulation makes one after another, outside numpy's own loops."""
+        run, order = self.length / self.kernel.split_k, self.kernel.order
+        if core is not None:
+            return run / core.width
+        if native or order == "tree":
+            return math.log2(2 * self.length)
+        return min(2 * order.size, run) + run / order.size if isinstance(order, Blocked) else run
+
+    def planted(self, fault: str | None = None) -> Runner:
+        """The one emulation that faults are planted in."""
+        known = self.kernel.order != "any"
+        return (self if known else self.with_kernel(order="tree")).emulated(fault=fault)
+
+    def fault(self, name: str) -> Runner | None:
+        kernel = self.kernel
+        if name == "zeros":
+            return Runner(name, lambda batch, _: np.zeros_like(self.exact(batch.operands)[0]))
+        if name in ("gain", "dropped_term"):
+            return self.planted(name)
+        if name == "truncation":
+            return self.with_kernel(rounding="truncate").planted()
+        if name == "nearest":
+            roundings = {"rounding": kernel.rounding, "accum_rounding": kernel.accum_rounding}
+            changed = {key: "nearest" for key, value in roundings.items() if value == "stochastic"}
+            return self.with_kernel(**changed).planted()
+        if name == "narrow_accumulator":
+            narrow = self.problem.dtype if self.problem.dtype.precision >= 8 else kernel.out_dtype
+            order = "sequential" if kernel.order == "any" else kernel.order
+            faulty = replace(kernel, accum_dtype=narrow, reduce_dtype=narrow, order=order)
+            return self.with_problem(kernel=faulty).planted()
+        return None

@@ -1,0 +1,185 @@
+"""Roundings of float32 values: one cast, or the mean of many stochastic ones."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.random import Generator
+
+from tolmodel.describe.any_input import any_input
+from tolmodel.empirical.arithmetic import cast
+from tolmodel.empirical.devices import generator, storage
+from tolmodel.empirical.families.accumulation import GAIN, TORCH_SECONDS
+from tolmodel.empirical.families.sums import Sum
+from tolmodel.empirical.family import (
+    BATCH_SECONDS,
+    DRAW_SECONDS,
+    Batch,
+    Callback,
+    Family,
+    Operands,
+    Runner,
+    in_turn,
+    rounded,
+    sample,
+)
+from tolmodel.formats import Array, Format, Rounding, as_float64, fp32, fp64
+
+Draws = Callable[[Array, Generator], torch.Tensor]
+
+
+class Cast(Family):
+    """A budget of ULPs names no kernel, so it is tried on a correctly rounded result."""
+
+    ops: ClassVar[tuple[str, ...]] = ("cast", "ulp")
+    independent = True
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return (fp64 if self.problem.op == "ulp" and self.problem.dtype == fp64 else fp32,)
+
+    @property
+    def outputs(self) -> int:
+        return self.arrays[0].size if self.problem.has_tensors else self.problem.numel
+
+    def values(self, elements: int) -> int:
+        # The outputs, and the comparison's arrays of their size, outweigh the inputs.
+        return 4 * elements
+
+    def batches(self, elements: int, rng: Generator) -> Iterator[Batch]:
+        if self.problem.has_tensors:
+            for chosen in in_turn(self.outputs, elements, rng):
+                yield Batch((rounded(self.arrays[0].flat[chosen], fp32),), positions=chosen)
+            return
+        fmt = self.problem.dtype
+        source = self.inputs[0] if self.inputs else any_input(fmt)
+        limit = fmt.max if self.problem.op == "ulp" else np.inf
+        for _ in itertools.count():
+            yield Batch(
+                (rounded(sample(source, (elements,), rng).clip(-limit, limit), *self.formats),)
+            )
+
+    def exact(self, operands: Operands) -> tuple[Array, Array]:
+        return operands[0], np.zeros_like(operands[0])
+
+    def references(self) -> list[Runner]:
+        # Run in a wider dtype, a cast returns its input.
+        return [] if self.problem.reference.kind == "dtype" else super().references()
+
+    def stochastic(self, values: Array, draws: int, rng: Generator) -> torch.Tensor:
+        """Shape (values, draws): away from zero with the chance that the random bits can give."""
+        fmt = self.problem.dtype
+        step = np.copysign(fmt.spacing(values), values)
+        below = fmt.round(values, "truncate")
+        chance = (values - below) / step
+        if bits := dict(self.problem.parameters).get("random_bits"):
+            chance = np.floor(chance * 2.0**bits) / 2.0**bits
+        low, high, chances = (
+            self.device.tensor(x[:, None], fp32) for x in (below, fmt.round(below + step), chance)
+        )
+        shape, source = (len(values), draws), generator(self.device, rng)
+        uniform = torch.rand(shape, generator=source, dtype=torch.float32, device=low.device)
+        return torch.where(uniform < chances, high, low)
+
+    def kernels(self) -> list[Runner]:
+        fmt = self.problem.dtype
+
+        def stochastic(batch: Batch, rng: Generator) -> Array:
+            return as_float64(self.stochastic(batch.operands[0], 1, rng))[:, 0]
+
+        def nearest(batch: Batch, rng: Generator) -> Array:
+            return as_float64(self.device.tensor(batch.operands[0], *self.formats).to(storage(fmt)))
+
+        if self.kernel.rounding == "stochastic":
+            return [Runner(f"stochastic cast to {fmt} in torch", stochastic, 1e-7)]
+        if self.kernel.rounding == "nearest" and hasattr(torch, fmt.name):
+            return [Runner(f"torch's cast to {fmt}", nearest, TORCH_SECONDS)]
+        return [self._emulated(self.kernel.rounding)]
+
+    def _emulated(self, rounding: Rounding, gain: float = 1) -> Runner:
+        fmt = self.problem.dtype
+        return Runner(
+            f"emulated cast to {fmt} ({rounding})",
+            lambda batch, rng: fmt.round(gain * batch.operands[0], rounding, rng),
+            emulated=True,
+        )
+
+    def fault(self, name: str) -> Runner | None:
+        return {
+            "zeros": self._emulated("nearest", gain=0),
+            "gain": self._emulated(self.kernel.rounding, GAIN),
+            "truncation": self._emulated("truncate"),
+            "nearest": self._emulated("nearest"),
+        }.get(name)
+
+    def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
+        if self.problem.has_tensors:
+            tensor = self.whole(self.inputs[0], fp32)
+        else:
+            tensor = self.device.tensor(batch.operands[0], *self.formats)
+        return [tensor], tensor.shape
+
+
+class SrMean(Cast):
+    ops = ("sr_mean",)
+
+    @property
+    def _mean(self) -> Sum:
+        """The mean of the draws, as an op of its own."""
+        return Sum(replace(self.problem, op="mean"), self.device, self.resources)
+
+    def values(self, elements: int) -> int:
+        return elements * (self.problem["n"] + 4)
+
+    def seconds(self, elements: int) -> float:
+        """The draws are the kernel's own work."""
+        return BATCH_SECONDS + 4 * DRAW_SECONDS * elements
+
+    def _means(self, name: str, draws: Draws) -> list[Runner]:
+        kernel, seconds = self.kernel, 2 * TORCH_SECONDS * self.problem["n"]
+
+        def in_torch(batch: Batch, rng: Generator) -> Array:
+            mean = draws(batch.operands[0], rng).to(storage(kernel.accum_dtype)).mean(-1)
+            return cast(as_float64(mean), kernel.out_dtype)
+
+        real = Runner(f"{name}, then torch.mean", in_torch, seconds)
+        if kernel.order not in ("tree", "any") or kernel.accum_dtype not in (fp32, fp64):
+            return [self._after_draws(name, draws, self._mean.planted())]
+        if kernel.order == "tree":
+            return [real]
+        sequential = self._mean.with_kernel(order="sequential").planted()
+        return [real, self._after_draws(name, draws, sequential)]
+
+    def _after_draws(self, name: str, draws: Draws, mean: Runner) -> Runner:
+        runner = mean.after(lambda operands, rng: (as_float64(draws(operands[0], rng)),))
+        seconds = mean.element_seconds + 2 * TORCH_SECONDS * self.problem["n"]
+        return replace(runner, name=f"{name}, then an {mean.name}", element_seconds=seconds)
+
+    def _draws(self, values: Array, rng: Generator) -> torch.Tensor:
+        return self.stochastic(values, self.problem["n"], rng)
+
+    def kernels(self) -> list[Runner]:
+        return self._means(f"stochastic casts to {self.problem.dtype} in torch", self._draws)
+
+    def callers(self, kernel: Callback) -> Runner:
+        def draws(values: Array, rng: Generator) -> torch.Tensor:
+            copies = self.device.tensor(values[:, None], fp32).repeat(1, self.problem["n"])
+            return torch.as_tensor(self.call(kernel, [copies], copies.shape, rng)).view_as(copies)
+
+        return replace(self._means("the caller's cast", draws)[0], emulated=False)
+
+    def fault(self, name: str) -> Runner | None:
+        if name in ("gain", "dropped_term", "narrow_accumulator"):
+            faulty = self._mean.fault(name)
+            return faulty and self._after_draws(name, self._draws, faulty)
+        if (single := super().fault(name)) is None:
+            return None
+
+        def repeated(values: Array, rng: Generator) -> torch.Tensor:
+            result = single.run(Batch((values,)), rng)
+            return self.device.tensor(result[:, None], fp32).expand(-1, self.problem["n"])
+
+        return self._means(name, repeated)[0]

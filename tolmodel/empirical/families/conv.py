@@ -1,0 +1,137 @@
+"""Convolutions, as one matrix product for each group: patches against filters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from tolmodel.empirical.families.matmul import Grid, Indices, Matmul
+from tolmodel.empirical.family import Batch, Callback, Runner, rounded, sample
+from tolmodel.formats import fp32, tf32
+
+# Drawn images give this many outputs along each axis, and more where they are padded.
+_SIDE = 2
+
+
+class Conv(Matmul):
+    ops = ("conv",)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return self.problem["kernel_size"]
+
+    def _option(self, name: str, default: int) -> Indices:
+        return np.broadcast_to(self.problem[name] or default, len(self.window))
+
+    @property
+    def _reach(self) -> Indices:
+        return self._option("dilation", 1) * (np.array(self.window) - 1)
+
+    @property
+    def _padding(self) -> Indices:
+        """Along each axis, both ends together."""
+        if isinstance(padding := self.problem["padding"], str):
+            return self._reach * (padding == "same")
+        return 2 * self._option("padding", 0)
+
+    def _shape(self, image: Sequence[int], filters: int) -> tuple[int, ...]:
+        """(images, filters, *sides), whether or not the input has a batch axis."""
+        sides = np.array(image[-len(self.window) :]) + self._padding - self._reach - 1
+        images = math.prod(image[: -len(self.window) - 1])
+        return (images, filters, *(sides // self._option("stride", 1) + 1).tolist())
+
+    @property
+    def grid(self) -> Grid:
+        groups = self.problem["groups"]
+        if not self.problem.has_tensors:
+            return groups, self.problem.numel, self.problem.numel
+        images, filters, *sides = self._shape(self.arrays[0].shape, len(self.arrays[1]))
+        return groups, images * math.prod(sides), filters // groups
+
+    @property
+    def granule(self) -> int:
+        return 1 if self.problem.has_tensors else self.problem["groups"]
+
+    def tile(self, elements: int) -> Grid:
+        if self.problem.has_tensors:
+            return super().tile(elements)
+        return self.granule, *super().tile(-(-elements // self.granule))[1:]
+
+    def values(self, elements: int) -> int:
+        """Patches are held beside the images, and beside the indices that cut them."""
+        return 2 * super().values(elements)
+
+    def draw_tile(self, tile: Grid, rng: Generator) -> Batch:
+        groups, rows, columns = tile
+        channels = self.problem["in_channels"]
+        sides = (_SIDE - 1) * self._option("stride", 1) + self._reach + 1
+        patches = math.prod(self._shape((channels, *sides), 1))
+        shapes = [
+            (-(-rows // patches), channels, *sides),
+            (groups * columns, channels // groups, *self.window),
+            (groups * columns,),
+        ]
+        arrays = [sample(*each, rng) for each in zip(self.inputs, shapes, strict=False)]
+        chosen = np.sort(rng.choice(len(arrays[0]) * patches, rows, replace=False))
+        batch = self.cut(arrays, np.arange(groups), chosen, np.arange(columns))
+        return replace(batch, source=tuple(arrays))
+
+    def cut(
+        self, arrays: Sequence[NDArray[Any]], matrices: Indices, rows: Indices, columns: Indices
+    ) -> Batch:
+        image, weight, *bias = arrays
+        shape = self._shape(image.shape, len(weight))
+        image = image.reshape(shape[0], *image.shape[-len(self.window) - 1 :])
+        number, *place = np.unravel_index(rows, (shape[0], *shape[2:]))
+        # Indices of shape (groups, rows, k), some of which fall in the padding.
+        channel, *offsets = np.unravel_index(np.arange(self.length), weight.shape[1:])
+        starts = np.array(place).T * self._option("stride", 1) - self._padding // 2
+        spots = starts[:, None] + np.array(offsets).T * self._option("dilation", 1)
+        inside = np.clip(spots, 0, np.array(image.shape[2:]) - 1)
+        channels = matrices[:, None, None] * weight.shape[1] + channel
+        patches = image[(number[:, None], channels, *np.moveaxis(inside, -1, 0))]
+        patches = np.where((spots == inside).all(-1), patches.astype(np.float64), 0.0)
+
+        filters = (matrices[:, None] * (len(weight) // self.problem["groups"]) + columns)[:, None]
+        factors = [patches, weight[filters].reshape(len(matrices), len(columns), -1)]
+        outputs = (number[:, None], filters, *(along[:, None] for along in place))
+        positions = np.ravel_multi_index(outputs, shape).reshape(-1)
+        return self.batch([*factors, *(x[filters] for x in bias)], positions)
+
+    def product(self, a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> torch.Tensor:
+        """torch's conv on one image that holds the patches side by side."""
+        groups, rows = a.shape[:2]
+        image = a.reshape(groups, rows, -1, *self.window).movedim(1, 2).flatten(0, 1).flatten(1, 2)
+        weight = b.flatten(0, 1).unflatten(1, (-1, *self.window))
+        conv = getattr(torch, f"conv{len(self.window)}d")
+        result = conv(
+            image[None], weight, *(x.flatten() for x in bias), stride=self.window, groups=groups
+        )
+        return result.reshape(groups, -1, rows).mT
+
+    @property
+    def _becomes_tf32(self) -> bool:
+        """cuDNN's default, which an emulated GPU follows while the kernel is left undescribed."""
+        return bool(self.device.gpus) and self.kernel.torch_allowance and self.factor_format == fp32
+
+    @property
+    def emulates_gpus(self) -> bool:
+        return self._becomes_tf32 or super().emulates_gpus
+
+    def kernels(self) -> list[Runner]:
+        if self._becomes_tf32:
+            return self.with_kernel(input_precision=tf32).kernels()
+        return super().kernels()
+
+    def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
+        if self.problem.has_tensors:
+            tensors = list(map(self.whole, self.inputs, self.formats))
+        else:
+            pairs = zip(batch.source, self.formats, strict=True)
+            tensors = [self.device.tensor(rounded(x, fmt), fmt) for x, fmt in pairs]
+        return tensors, self._shape(tensors[0].shape, len(tensors[1]))

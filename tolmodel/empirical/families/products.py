@@ -1,0 +1,90 @@
+"""Sums of products: what dot, matmul and conv share, and dot itself."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from numpy.random import Generator
+
+from tolmodel.describe.hardware import TensorCore, tensor_core
+from tolmodel.empirical.arithmetic import Terms, products
+from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
+from tolmodel.empirical.families.sums import Rows
+from tolmodel.empirical.family import Operands, Runner
+from tolmodel.formats import Format, Rounding, fp32
+
+
+class Product(Accumulation):
+    """The first two operands are the factors, which may be cut to TF32 and meet a matrix unit."""
+
+    @property
+    def factor_format(self) -> Format:
+        """The format that is multiplied."""
+        widest = max(self.problem.dtypes, key=lambda fmt: fmt.precision)
+        narrowed = self.kernel.input_precision
+        return narrowed if narrowed is not None and widest.holds(narrowed) else widest
+
+    @property
+    def term_precision(self) -> int:
+        return 2 * self.factor_format.precision
+
+    @property
+    def cores(self) -> dict[TensorCore, list[str]]:
+        """The matrix units that this device emulates, and the GPUs that have each."""
+        cores: dict[TensorCore, list[str]] = {}
+        kernel = self.kernel
+        if (kernel.accum_dtype, kernel.accum_rounding) == (fp32, "nearest"):
+            for gpu in self.device.gpus:
+                core = tensor_core(gpu, self.factor_format)
+                if core is not None and kernel.hardware in ("any", gpu):
+                    cores.setdefault(core, []).append(gpu)
+        return cores
+
+    @property
+    def emulates_gpus(self) -> bool:
+        return bool(self.cores)
+
+    def kernels(self) -> list[Runner]:
+        runners = [
+            replace(self.emulated(core), name=f"emulated {'/'.join(gpus)} matrix unit")
+            for core, gpus in self.cores.items()
+        ] or super().kernels()
+        if self.kernel.input_precision is None:
+            return runners
+        stated = self.kernel.input_rounding
+        roundings: list[Rounding] = [stated] if stated else ["truncate", "nearest"]
+        return [self._narrowed(runner, rounding) for runner in runners for rounding in roundings]
+
+    def planted(self, fault: str | None = None) -> Runner:
+        runner = self.emulated([*self.cores][-1], fault) if self.cores else super().planted(fault)
+        return self._narrowed(runner, self.kernel.input_rounding or "nearest")
+
+    def _narrowed(self, runner: Runner, rounding: Rounding) -> Runner:
+        if (fmt := self.kernel.input_precision) is None:
+            return runner
+
+        def narrow(operands: Operands, rng: Generator) -> Operands:
+            return (*(fmt.round(x, rounding) for x in operands[:2]), *operands[2:])
+
+        return runner.after(narrow, f", {fmt} inputs ({rounding})")
+
+    def multiply(self, a: Terms, b: Terms) -> Terms:
+        return products(a, b, max(self.problem.dtypes, key=lambda fmt: fmt.precision))
+
+
+class Dot(Product, Rows):
+    ops = ("dot",)
+
+    def values(self, elements: int) -> int:
+        # Exact float64 products take several arrays to find and two to hold.
+        return super().values(elements) * (4 if self.term_precision > 53 else 1)
+
+    def terms(self, operands: Operands) -> Iterator[Terms]:
+        yield self.multiply(*operands)
+
+    def torch_ops(self) -> dict[str, TorchOp]:
+        return {"torch.dot": lambda a, b: torch.stack(list(map(torch.dot, a, b)))}
+
+    def torch_seconds(self, fmt: Format) -> float:
+        # One call for each element.
+        return super().torch_seconds(fmt) + 1e-5

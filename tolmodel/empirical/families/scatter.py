@@ -1,0 +1,86 @@
+"""index_add and scatter_add: each destination sums the sources that point at it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tolmodel.empirical.families.accumulation import TorchOp
+from tolmodel.empirical.families.sums import Rows
+from tolmodel.empirical.family import Batch, Callback, requires
+
+
+class Scatter(Rows):
+    """A row holds one destination's sources in index order, then zeros up to the largest fan-in."""
+
+    ops = ("index_add", "scatter_add")
+    narrow_in_torch = True
+
+    @cached_property
+    def index(self) -> NDArray[np.int64] | None:
+        if (given := self.problem["index"]) is None:
+            return None
+        array = given.array
+        return np.asarray(array.cpu() if isinstance(array, torch.Tensor) else array, np.int64)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        if self.index is None:
+            return super().result_shape
+        shape = list(self.arrays[0].shape if self.problem.op == "index_add" else self.index.shape)
+        shape[self.axes[0]] = int(self.index.max(initial=-1)) + 1
+        return tuple(shape)
+
+    def given_rows(self, rows: NDArray[np.int64]) -> list[NDArray[Any]]:
+        if self.index is None:
+            return super().given_rows(rows)
+        source, axis = self.arrays[0], self.axes[0]
+        place = list(np.unravel_index(rows, self.result_shape))
+        keys, order = self._sorted_index
+        wanted = place[axis] if self.problem.op == "index_add" else rows
+        slots = np.searchsorted(keys, wanted)[:, None] + np.arange(self.length)
+        present = slots < np.searchsorted(keys, wanted, "right")[:, None]
+        place = [along[:, None] for along in place]
+        place[axis] = order[np.minimum(slots, len(keys) - 1)]
+        return [np.where(present, source[tuple(place)].astype(np.float64), 0.0)]
+
+    @cached_property
+    def _sorted_index(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The destination of each index entry in rising order, and its place along the axis."""
+        assert self.index is not None
+        if self.problem.op == "index_add":
+            keys, along = self.index, np.arange(self.index.size)
+        else:
+            place: list[Any] = list(np.indices(self.index.shape, sparse=True))
+            along = np.broadcast_to(place[self.axes[0]], self.index.shape).reshape(-1)
+            place[self.axes[0]] = self.index
+            keys = np.ravel_multi_index(tuple(place), self.result_shape).reshape(-1)
+        order = np.argsort(keys, kind="stable")
+        return keys[order], along[order]
+
+    def torch_ops(self) -> dict[str, TorchOp]:
+        def scatter(rows: torch.Tensor) -> torch.Tensor:
+            index, source = _flattened(rows)
+            return getattr(rows.new_zeros(len(rows)), self.problem.op)(0, index, source)
+
+        return {f"torch.{self.problem.op}": scatter}
+
+    def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
+        """A kernel of two arguments gets (index, source); a kernel of one, the source alone."""
+        (source,), shape = super().arguments(batch, kernel)
+        if not requires(kernel, 2):
+            return [source], shape
+        if self.index is not None:
+            return [torch.tensor(self.index, device=source.device), source], shape
+        rows = source.movedim(self.axes[0], -1) if self.problem.has_tensors else source
+        return list(_flattened(rows.reshape(-1, self.length))), (math.prod(shape),)
+
+
+def _flattened(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A one-dimensional index and source, in which the destinations take turns."""
+    index = torch.arange(len(rows), device=rows.device).repeat(rows.shape[1])
+    return index, rows.T.reshape(-1)
