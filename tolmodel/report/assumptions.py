@@ -50,12 +50,19 @@ def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
     return entries + [("", sentence) for sentence in analysis.assumptions]
 
 
-def subject(problem: Problem) -> str:
+def _subject(problem: Problem) -> str:
     """The op, its format and its sizes, as a noun phrase."""
     sizes = {k: v for k, v in problem.parameters if k == "n" or k in _SIZES}
     shown = ", ".join(f"{name}={_plain(value)}" for name, value in sizes.items() if value)
     formats = " and ".join(dict.fromkeys(map(str, problem.dtypes)))
     return f"{formats} {problem.stated.get('op', problem.op)}{shown and f' ({shown})'}"
+
+
+def setting(problem: Problem) -> str:
+    """The subject, its inputs and its reference."""
+    if problem.op == "ulp":
+        return f"{problem.dtype} results within {problem['ulps']:g} ULP"
+    return f"{_subject(problem)} on {inputs(problem)}, against {reference(problem)}"
 
 
 def inputs(problem: Problem) -> str:
@@ -148,4 +155,4 @@ def _inputs_meaning(problem: Problem) -> str:
 
 
 def _plain(value: Any) -> str:
-    return f"{value:,}" if type(value) is int else str(value)
+    return f"{value:,}" if type(value) is int else str(value).removesuffix(".0")

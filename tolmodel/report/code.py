@@ -11,6 +11,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import bf16
 from tolmodel.model.fit import compared_in
 from tolmodel.ops import OPS
+from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.report.layout import pair
 
 VERSION = f"tolmodel {__version__}"
@@ -19,7 +20,11 @@ VERSION = f"tolmodel {__version__}"
 def call(problem: Problem) -> str:
     """Needs only `import tolmodel`, and the test's own tensors where it names them."""
     if problem.op in OPS:
-        return f"tolmodel.recommend({keywords(problem.stated)})"
+        # One order however the call was written: what is computed, then how it is tested.
+        own = [name for name in OPS[problem.op].arguments if name not in COMMON_ARGUMENTS]
+        order = ["op", "dtype", *dict(problem.parameters), *own, *COMMON_ARGUMENTS, *problem.stated]
+        stated = {name: problem.stated[name] for name in order if name in problem.stated}
+        return f"tolmodel.recommend({keywords(stated)})"
     options = {k: v for k, v in problem.stated.items() if k in ("reference", "flake_rate")}
     return f"tolmodel.recommend_for({', '.join(filter(None, ['fn, *args', keywords(options)]))})"
 
@@ -48,15 +53,15 @@ def _literal(value: Any, argument: str) -> str:
 
 def assertion(problem: Problem, atol: float, rtol: float) -> str:
     """torch wants equal dtypes and refuses fp8, so both sides are widened, never narrowed."""
-    shared = compared_in(problem)
-    widen = ".double()" if shared is None else ".float()" * (shared.precision < bf16.precision)
-    return f"torch.testing.assert_close(actual{widen}, expected{widen}, {pair(atol, rtol)})"
-
-
-def assertion_title(problem: Problem) -> str:
-    shared = compared_in(problem)
+    shared, why, widen = compared_in(problem), "", ""
     if shared is None:
-        return "The assertion (widen actual: casting expected down adds a rounding, and flakes)"
-    if shared.precision < bf16.precision:
-        return f"The assertion (widened, as torch does not compare {shared} with a tolerance)"
-    return "The assertion"
+        why, widen = (
+            "# Widen actual: casting expected down adds a rounding, and flakes.\n",
+            ".double()",
+        )
+    elif shared.precision < bf16.precision:
+        why, widen = (
+            f"# Widen both: torch does not compare {shared} with a tolerance.\n",
+            ".float()",
+        )
+    return f"{why}torch.testing.assert_close(actual{widen}, expected{widen}, {pair(atol, rtol)})"

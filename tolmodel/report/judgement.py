@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tolmodel._version import __version__
+from tolmodel.ops.sr_mean import draws_needed
 from tolmodel.report import code, faults
-from tolmodel.report.assumptions import assumptions, subject
+from tolmodel.report.assumptions import assumptions, setting
 from tolmodel.report.layout import Page, Section, pair, share
 
 if TYPE_CHECKING:
@@ -54,10 +56,10 @@ class Audit:
 
     def summary(self) -> str:
         """The flake rate and the missed faults, in one line."""
-        parts = [f"misses {', '.join(self.missed)}" if self.missed else "misses no modelled fault"]
-        if self.flake_rate is not None:
-            parts.insert(0, f"fails {self._how_often()}" if self.flaky else "safe")
-        return "; ".join(parts)
+        verdict = (
+            f"fails {self._how_often()}" if self.flaky else "safe" * (self.flake_rate is not None)
+        )
+        return "; ".join(filter(None, [verdict, self._gaps()]))
 
     def explain(self) -> str:
         """The verdict, the faults caught and missed, and what to use instead."""
@@ -86,25 +88,32 @@ class Audit:
     def _how_often(self) -> str:
         return f"{'' if self.exact else 'up to '}{share(self.flake_rate or 0.0)} of correct runs"
 
+    def _gaps(self) -> str:
+        """A pair that fails correct kernels earns no praise for failing faulty ones."""
+        if self.missed:
+            return f"misses {', '.join(self.missed)}"
+        return "catches every modelled fault" * (bool(self.caught) and not self.flaky)
+
     def _page(self) -> Page:
-        verdict = "is flaky" if self.flaky else "is safe" * (self.flake_rate is not None)
-        gaps = f"misses {', '.join(self.missed)}" if self.missed else "catches every modelled fault"
-        joint = " but " if self.flaky != bool(self.missed) else " and "
-        headline = f"{pair(self.atol, self.rtol)} {joint.join(filter(None, [verdict, gaps]))}"
+        verdict = "is safe" * (self.flake_rate is not None)
+        if self.flaky:
+            verdict = "is flaky" if self.exact else "can be flaky"
+        joint = " but " if self.missed and not self.flaky else " and "
+        findings = joint.join(filter(None, [verdict, self._gaps()]))
+        headline = f"{pair(self.atol, self.rtol)} {findings}"
         lead, sections = list(self.notes), [faults.section(self.catch_rates)]
         if (tol := self.recommended) is not None:
             problem = tol.problem
             lead[:0] = [
-                f"On a {subject(problem)} it fails {self._how_often()}; "
-                f"the accepted rate is {tol.flake_rate:g}.",
+                f"For {setting(problem)}.",
+                f"It fails {self._how_often()}; the accepted rate is {tol.flake_rate:g}.",
                 *self._advice(tol),
             ]
             sections += [
                 Section("Warnings", [("", warning) for warning in tol.warnings]),
                 Section("Assumptions", assumptions(problem, tol.analysis)),
                 Section(
-                    f"{code.assertion_title(problem)}, with the recommended pair",
-                    code=code.assertion(problem, *tol),
+                    "The assertion, with the recommended pair", code=code.assertion(problem, *tol)
                 ),
                 Section("Its derivation", code=f"{code.call(problem)}  # {code.VERSION}"),
             ]
@@ -118,6 +127,11 @@ class Audit:
             advice.append(f"The audited band is {given / ours:.3g} times as wide, on average.")
         if gained := [fault for fault in tol.caught if fault in self.missed]:
             advice.append(f"The recommended pair also catches {', '.join(gained)}.")
+        if self.flaky and tol.problem.op == "sr_mean":
+            test = {k: v for k, v in tol.problem.stated.items() if k not in ("op", "n")}
+            with suppress(ValueError):  # No number of draws is enough.
+                draws = draws_needed(**test, atol=self.atol, rtol=self.rtol)
+                advice.append(f"Or keep the audited pair, and take n={draws:,} draws.")
         return advice
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
 from tolmodel.report import code, faults
-from tolmodel.report.assumptions import assumptions, inputs, reference, subject
+from tolmodel.report.assumptions import assumptions, inputs, setting
 from tolmodel.report.defaults import library_defaults
 from tolmodel.report.judgement import Audit
 from tolmodel.report.layout import Page, Section, one_line, pair
@@ -26,12 +26,14 @@ _BASES = {
     "simulated": "sampled roundings, with an assumed tail beyond the samples",
     "stated": "the budget is the caller's own, and nothing here derives it",
 }
+# The assumptions that a paragraph has room for.
+_KERNEL = ("accum_dtype=", "order=", "reduce_dtype=", "input_precision=", "out_dtype=", "rounding=")
 
 
 def page(tol: Tolerance) -> Page:
     problem = tol.problem
     lead = [
-        f"For a {subject(problem)} on {inputs(problem)}, against {reference(problem)}.",
+        f"For {setting(problem)}.",
         f"{_promise(tol)}.",
     ]
     figures = [(name, f"{value:.4g}") for name, value in tol.analysis.figures.items()]
@@ -49,13 +51,13 @@ def page(tol: Tolerance) -> Page:
         [
             Section("Warnings", [("", warning) for warning in tol.warnings]),
             Section("What each number does", _roles(tol)),
-            Section(code.assertion_title(problem), code=code.assertion(problem, *tol)),
+            Section("The assertion", code=code.assertion(problem, *tol)),
             Section("Assumptions", assumptions(problem, tol.analysis)),
             Section("Steps", [(step.title, step.formula) for step in tol.steps], numbered=True),
             Section("Figures", figures),
             faults.section(tol.catch_rates),
             Section("What stating more would change", changes),
-            Section(f"Library defaults for {problem.kernel.out_dtype}, on this test", libraries),
+            Section("The libraries' default pairs, on this test", libraries),
             Section("To reproduce", code=f"{code.call(problem)}  # {code.VERSION}"),
         ],
     )
@@ -66,7 +68,7 @@ def paragraph(tol: Tolerance) -> str:
     roles = dict(_roles(tol))
     kernel = [label for label, _ in assumptions(problem, tol.analysis) if label.startswith(_KERNEL)]
     sentences = [
-        f"{pair(*tol)} for a {subject(problem)} on {inputs(problem)}, against {reference(problem)}",
+        f"{pair(*tol)} for {setting(problem)}",
         kernel and f"It assumes {', '.join(kernel)}",
         f"{_promise(tol)} (basis: {tol.basis})",
         f"rtol {roles['rtol']}; atol {roles['atol']}",
@@ -80,9 +82,6 @@ def paragraph(tol: Tolerance) -> str:
     text = text.replace("\\", "/").replace('"', "'").replace("'''", "'")
     wrapped = textwrap.fill(text, 88, break_long_words=False, break_on_hyphens=False)
     return f"{wrapped}\nFrom {code.call(problem)} in {code.VERSION}"
-
-
-_KERNEL = ("accum_dtype=", "order=", "reduce_dtype=", "input_precision=", "out_dtype=", "rounding=")
 
 
 def comment(tol: Tolerance) -> str:
@@ -185,8 +184,12 @@ def _gain(ratio: float) -> str:
 
 
 def _libraries(tol: Tolerance) -> dict[str, Audit]:
-    pairs = library_defaults(tol.problem.kernel.out_dtype)
-    return {library: tol.audit(atol=atol, rtol=rtol) for library, (atol, rtol) in pairs.items()}
+    """For the output's format, and for the inputs', which is the one that people reach for."""
+    return {
+        f"{library} {fmt}": tol.audit(atol=atol, rtol=rtol)
+        for fmt in dict.fromkeys((tol.problem.kernel.out_dtype, *tol.problem.dtypes[:1]))
+        for library, (atol, rtol) in library_defaults(fmt).items()
+    }
 
 
 def _finite(value: float) -> float | None:

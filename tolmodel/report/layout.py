@@ -46,7 +46,7 @@ class Page:
                 if section.numbered:
                     lines.append(f"{number}. {_escaped(label)}: {_span(sentence)}")
                 else:
-                    lines.append(f"- {_span(label) + ': ' if label else ''}{_escaped(sentence)}")
+                    lines.append(f"- {_span(label) + ' ' if label else ''}{_escaped(sentence)}")
             blocks.append("\n".join(lines))
             if section.code:
                 fence = _fence(section.code, 3)
