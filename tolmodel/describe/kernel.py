@@ -19,7 +19,7 @@ class Kernel:
     """The terms are cut into `split_k` runs, and each is added in `order` in `accum_dtype`.
 
     The runs' sums are stored and added in `reduce_dtype`; the total is cast to `out_dtype`.
-    `input_rounding=None` covers both ways of reaching `input_precision`.
+    None for `input_rounding` or `bias_after_cast` covers both ways.
     `torch_allowance` is set while the caller has not described the kernel: the op then also
     covers the extra roundings of torch's own op of that name.
     """
@@ -35,6 +35,7 @@ class Kernel:
     input_rounding: Rounding | None = None
     hardware: str = "any"
     fast_accum: bool = False
+    bias_after_cast: bool | None = None
     torch_allowance: bool = False
 
 
@@ -100,6 +101,7 @@ PRODUCT_ARGUMENTS: dict[str, Parser] = REDUCTION_ARGUMENTS | {
     "input_precision": _input_precision,
     "input_rounding": _input_rounding,
     "fast_accum": values.flag,
+    "bias_after_cast": values.flag,
 }
 # Stating any of these says how the kernel works inside, which ends the allowance for torch's.
 _DESCRIBING = {"accum_dtype", "order", "split_k", "reduce_dtype", "input_precision"}

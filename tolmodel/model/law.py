@@ -38,9 +38,13 @@ class ScenarioLaw:
     unit: float = 1.0
     # Whether the reference has errors of its own, which can shrink rtol * |expected|.
     noisy_reference: bool = False
+    # E|expected|, where the scenarios lean to the safe side and so do not give it.
+    magnitude: float | None = None
 
     @cached_property
     def mean_magnitude(self) -> float:
+        if self.magnitude is not None:
+            return self.magnitude
         return float(self.weight @ np.abs(self.value) / self.weight.sum())
 
     def failure_rate(self, atol: float, rtol: float) -> float:
@@ -71,6 +75,23 @@ class ScenarioLaw:
     @cached_property
     def _comparison(self) -> "_Comparison":
         return _Comparison(self)
+
+
+@dataclass(frozen=True, eq=False)
+class SampledLaw:
+    """Weighted outcomes. A central estimate, not a bound: it predicts what a fault does."""
+
+    weight: Array
+    expected: Array
+    difference: Array
+
+    @property
+    def mean_magnitude(self) -> float:
+        return float(self.weight @ np.abs(self.expected))
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        passes = np.abs(self.difference) <= atol + rtol * np.abs(self.expected)
+        return min(float(self.weight @ ~passes), 1.0)
 
 
 class _Comparison:

@@ -10,10 +10,31 @@ from tolmodel.model.analysis import Analysis
 from tolmodel.model.fit import Fit, fit
 from tolmodel.ops.base import Op
 from tolmodel.ops.cast import Cast
+from tolmodel.ops.collectives import AllReduce, ReduceScatter
+from tolmodel.ops.conv import Conv
+from tolmodel.ops.cumsum import Cumsum
+from tolmodel.ops.matmul import Matmul
+from tolmodel.ops.product import Dot
+from tolmodel.ops.scatter import IndexAdd, ScatterAdd
 from tolmodel.ops.sr_mean import SrMean
+from tolmodel.ops.sum import Mean, Sum
 from tolmodel.ops.ulp_budget import UlpBudget
 
-_ALL: tuple[Op, ...] = (Cast(), SrMean(), UlpBudget())
+_ALL: tuple[Op, ...] = (
+    Cast(),
+    SrMean(),
+    UlpBudget(),
+    Sum(),
+    Mean(),
+    AllReduce(),
+    ReduceScatter(),
+    Dot(),
+    Cumsum(),
+    IndexAdd(),
+    ScatterAdd(),
+    Matmul(),
+    Conv(),
+)
 OPS = {name: op for op in _ALL for name in (op.name, *op.aliases)}
 
 

@@ -1,0 +1,152 @@
+"""The few figures of a given row of terms that its rounding error depends on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tolmodel.formats import Array, Format
+
+# Local structure is read from sums of this many neighbours, and strides up to _LANES are tried.
+_NEIGHBOURS, _LANES = 16, 256
+_SEGMENT = 2**17
+_MOST_POINTS = 4096
+# A sum of errors counts as a bias only by what it exceeds this many deviations of its noise.
+# What stays below is covered by the variance, whose ULPs are taken at their largest.
+_NOISE = 2.5
+
+# Reads columns start to stop of some rows, in float64.
+Reader = Callable[[int, int], Array]
+
+
+class Probe(NamedTuple):
+    """Terms added to sums of up to `span` of them in `format`; cut toward zero, or to nearest."""
+
+    format: Format
+    span: int
+    cut: bool
+
+
+@dataclass(frozen=True)
+class Features:
+    """For each row. A larger figure never means a smaller error, so maxima are safe.
+
+    total: |sum|. root: the root of the sum of squares. scatter: the same about the mean.
+    wander: by how much the running sum's root mean square, in the worst of the contiguous,
+        reversed, rotated and strided orders, exceeds what a shuffle of the terms would give.
+    clumping: from 0 for shuffled terms to 1 where neighbours are equal.
+    steadiness: the total over the scatter of its terms or of its stretches.
+    coherence: for each probe, the bias as a share of n * u * (the partial sums' reach).
+    """
+
+    total: Array
+    root: Array
+    scatter: Array
+    wander: Array
+    clumping: Array
+    steadiness: Array
+    coherence: tuple[Array, ...] = ()
+
+    def columns(self) -> list[Array]:
+        return [*list(vars(self).values())[:-1], *self.coherence]
+
+    @classmethod
+    def from_columns(cls, columns: Sequence[Any]) -> "Features":
+        return cls(*columns[:6], tuple(columns[6:]))  # type: ignore[call-arg]
+
+    def reach(self, n: int, span: int) -> Array:
+        """About the largest sum of `span` consecutive terms."""
+        share = span / n
+        ordered = np.minimum(2 * self.wander, self.root * share * math.sqrt(n))
+        return self.total * share + self.scatter * math.sqrt(share) + ordered
+
+
+def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple[Array, Features]:
+    """The signed sums and the features of rows of n terms, which `read` gives in `unit`s."""
+    block = min(max(n // _NEIGHBOURS, 1), _NEIGHBOURS)
+    lanes = min(2 ** max((n // 8).bit_length() - 1, 0), _LANES)
+    stride = block * 2 ** math.ceil(math.log2(max(n / block / _MOST_POINTS, 1)))
+    segment = max(_SEGMENT, stride)
+    # Short rows are read once.
+    whole = [read(0, n)] if n <= segment else None
+
+    def segments() -> Any:
+        return whole or (read(start, min(start + segment, n)) for start in range(0, n, segment))
+
+    squares: Any = 0.0
+    block_squares: Any = 0.0
+    lane_sums: Any = 0.0
+    stretches = []
+    for terms in segments():
+        squares += np.einsum("ij,ij->i", terms, terms)
+        blocks = _sums_of(terms, block)
+        block_squares += np.einsum("ij,ij->i", blocks, blocks)
+        stretches.append(_sums_of(blocks, stride // block))
+        even = terms.shape[1] // lanes * lanes
+        lane_sums += terms[:, :even].reshape(len(terms), -1, lanes).sum(axis=1)
+    steps = np.hstack(stretches)
+    running = np.cumsum(steps, axis=1)
+    total = running[:, -1]
+    spread = np.maximum(squares - total * total / n, 0) * n / max(n - 1, 1)
+    shares = np.minimum(np.arange(1, steps.shape[1] + 1) * stride / n, 1)
+    bridge = running - total[:, None] * shares
+    uneven = np.diff(bridge, axis=1, prepend=0)
+
+    # A rotation starts the bridge elsewhere; three variances is the worst for a sorted row.
+    worst = np.maximum(_mean_square(running), _mean_square(total[:, None] - running))
+    worst = np.maximum(worst, total * total / 3 + 3 * bridge.var(axis=1))
+    while lane_sums.shape[1] > 1:
+        worst = np.maximum(worst, _mean_square(lane_sums) / 3)
+        lane_sums = np.add(*np.hsplit(lane_sums, 2))
+    wander = np.maximum(np.sqrt(worst) - np.abs(total) / math.sqrt(3) - np.sqrt(spread), 0)
+
+    # For shuffled terms this ratio is chi-squared over its degrees of freedom; allow 5 deviations.
+    scatter = np.sqrt(spread)
+    ratio = (block_squares - total * total * block / n) / np.maximum(
+        spread, 1e-12 * squares + 1e-300
+    )
+    clumping = np.clip((ratio - 1 - 5 * math.sqrt(2 * block / n)) / max(block - 1, 1), 0, 1)
+    noise = np.minimum(scatter, np.sqrt(np.einsum("ij,ij->i", uneven, uneven)))
+    steadiness = np.abs(total) / (noise + 1e-18 * np.abs(total) + 1e-300)
+    plain = Features(np.abs(total), np.sqrt(squares), scatter, wander, clumping, steadiness)
+    coherence = [_coherence(segments, n, plain, probe, unit) for probe in probes]
+    return total, Features.from_columns([*plain.columns(), *coherence])
+
+
+def _coherence(
+    segments: Callable[[], Any], n: int, rows: Features, probe: Probe, unit: float
+) -> Array:
+    """Round the terms onto the two coarsest grids that their sums reach, and add up the errors."""
+    reach = np.maximum(rows.reach(n, probe.span), probe.format.smallest_normal / unit)
+    top, bias = probe.format.spacing(reach * unit) / unit, np.zeros(len(reach))
+    # Sorted terms can err one way in one stretch and the other way in the next.
+    stretch = max(min(n, _SEGMENT) // 16, min(n, 64))
+    for step in (top, top / 2):
+        parts = []
+        for terms in segments():
+            scaled = terms * (1 / step)[:, None]
+            error = np.trunc(scaled) if probe.cut else np.rint(scaled)
+            error -= scaled
+            parts.append(_sums_of(error, stretch))
+        sums, deviation = np.hstack(parts), math.sqrt(1 / 3 if probe.cut else 1 / 12)
+        overall = np.abs(sums.sum(axis=1)) - _NOISE * deviation * math.sqrt(n)
+        local = np.maximum(np.abs(sums) - 2 * _NOISE * deviation * math.sqrt(stretch), 0).sum(
+            axis=1
+        )
+        bias = np.maximum(bias, step * np.maximum(overall, local))
+    return bias / (n * probe.format.unit_roundoff * reach)
+
+
+def _sums_of(terms: Array, size: int) -> Array:
+    """Sums of each `size` neighbours; the last may be short."""
+    whole = terms.shape[1] // size * size
+    sums = terms if size == 1 else terms[:, :whole].reshape(len(terms), -1, size) @ np.ones(size)
+    if whole == terms.shape[1]:
+        return sums
+    return np.hstack([sums, terms[:, whole:].sum(axis=1, keepdims=True)])
+
+
+def _mean_square(rows: Array) -> Array:
+    return np.einsum("ij,ij->i", rows, rows) / rows.shape[1]

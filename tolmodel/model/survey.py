@@ -1,0 +1,142 @@
+"""One pass over the test's own tensors, which sorts their sums into a few thousand kinds."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tolmodel.formats import Array
+from tolmodel.model.given_sums import GivenSums, probe_of
+from tolmodel.model.plans import Plan
+from tolmodel.model.row_features import Features, Reader, measure
+
+# A kind is an eighth of a binade of the result and half a binade of the terms' size, read from
+# the bits of a float64, over 256 binades.
+_VALUE_SHIFT, _ROOT_SHIFT = 49, 51
+_LOWEST, _BINADES = 1023 - 200, 256
+_VALUES, _ROOTS = _BINADES << (52 - _VALUE_SHIFT), _BINADES << (52 - _ROOT_SHIFT)
+# A product's elements are too many to read term by term. This many terms are, in all.
+_DETAILED_TERMS = 2**22
+
+
+class Survey:
+    """Collects sums of n terms, in multiples of `unit`, for `elements` results in all.
+
+    Each kind keeps the largest of every feature and the lowest result, so merging is safe.
+    """
+
+    def __init__(
+        self, n: int, unit: float, plans: Sequence[Plan], elements: int, divisor: int = 1
+    ) -> None:
+        self.n, self.unit, self._elements, self._divisor = n, unit, elements, divisor
+        self._probes = list(dict.fromkeys(probe for plan in plans if (probe := probe_of(plan))))
+        self._counts = np.zeros(_VALUES * _ROOTS)
+        self._maxima: dict[int, Any] = {}
+        self._magnitude = 0.0
+
+    def add_rows(self, read: Reader) -> None:
+        total, features = self.measure(read)
+        self.add(total, features)
+
+    def measure(self, read: Reader) -> tuple[Array, Features]:
+        return measure(read, self.n, self._probes, self.unit)
+
+    def add(self, value: Array, features: Features, bias: Any = 0.0) -> None:
+        """Results and their features, which broadcast against them."""
+        size = np.abs(value)
+        self._magnitude += float(size.sum())
+        key = _key(size / self._divisor, _VALUE_SHIFT) * _ROOTS + _key(features.root, _ROOT_SHIFT)
+        np.add.at(self._counts, key.ravel(), 1.0)
+        for i, column in enumerate([np.abs(bias), *features.columns()]):
+            if not np.any(column):
+                continue
+            if i not in self._maxima:
+                self._maxima[i] = np.zeros_like(self._counts)
+            np.maximum.at(self._maxima[i], key.ravel(), np.broadcast_to(column, key.shape).ravel())
+
+    def add_products(self, left: Array, right: Array, bias: Any = 0.0) -> None:
+        """All products of the rows of `left` (batch, m, n) with those of `right` (batch, p, n).
+
+        Sums and sums of squares are found for every element. The other features are read from
+        the most extreme elements and an even spread of the rest, and their worst is taken for all.
+        """
+        total = left @ right.swapaxes(1, 2)
+        squares = np.square(left) @ np.square(right).swapaxes(1, 2)
+        root, size = np.sqrt(squares), np.abs(total)
+        budget = max(int(_DETAILED_TERMS / self.n * total.size / self._elements), 4)
+        chosen = _chosen(left, right, size, root, budget)
+        found = []
+        for some in np.array_split(chosen, math.ceil(len(chosen) * self.n / 2**17)):
+            if len(some):
+                batch, row, column = np.unravel_index(some, total.shape)
+                terms = left[batch, row] * right[batch, column]
+                found.append(self.measure(lambda a, b, terms=terms: terms[:, a:b])[1].columns())  # type: ignore[misc]
+        detail = Features.from_columns(
+            [np.concatenate(column) for column in zip(*found, strict=True)]
+        )
+        if len(chosen) == total.size:
+            features = Features.from_columns([c.reshape(total.shape) for c in detail.columns()])
+        else:
+            wander = np.max(detail.wander / (detail.root + 1e-300))
+            steady = np.max(detail.steadiness * detail.root / (detail.total + 1e-300))
+            features = Features(
+                total=size,
+                root=root,
+                scatter=np.sqrt(np.maximum(squares - total * total / self.n, 0)),
+                wander=wander * root if wander else wander,
+                clumping=detail.clumping.max(),
+                steadiness=steady * size / (root + 1e-300),
+                coherence=tuple(column.max() for column in detail.coherence),
+            )
+        self.add(total + bias, features, bias)
+
+    def sums(self, samples: Sequence[Array]) -> GivenSums:
+        """`samples` holds some unrounded rows of each operand, in their own units."""
+        kinds = np.flatnonzero(self._counts)
+        count = self._counts[kinds]
+        bias, *columns = (
+            self._maxima[i][kinds] if i in self._maxima else np.zeros(len(kinds))
+            for i in range(7 + len(self._probes))
+        )
+        bits = (kinds // _ROOTS + (_LOWEST << (52 - _VALUE_SHIFT))) << _VALUE_SHIFT
+        lowest = np.where(kinds < _ROOTS, 0.0, bits.view(np.float64)) * self._divisor
+        return GivenSums(
+            self.n,
+            self.unit,
+            weight=count / count.sum(),
+            value=lowest,
+            magnitude=self._magnitude / count.sum(),
+            bias=bias,
+            features=Features.from_columns(columns),
+            probes=self._probes,
+            samples=samples,
+        )
+
+
+def _key(size: Array, shift: int) -> Any:
+    key = (size.view(np.int64) >> shift) - (_LOWEST << (52 - shift))
+    return np.clip(key, 0, (_BINADES << (52 - shift)) - 1)
+
+
+def _chosen(left: Array, right: Array, size: Array, root: Array, budget: int) -> Any:
+    """Flat indices of the elements to read term by term."""
+    if size.size <= budget:
+        return np.arange(size.size)
+    spread = np.random.default_rng(0).integers(size.size, size=budget)
+    extreme = [root.argmax(), size.argmax(), (size / (root + 1e-300)).argmax()]
+    for (batch, row), (other, column) in product(_odd_rows(left), _odd_rows(right)):
+        extreme += [np.ravel_multi_index((b, row, column), size.shape) for b in (batch, other)]
+    return np.unique(np.concatenate([spread, extreme]))
+
+
+def _odd_rows(operand: Array) -> list[tuple[int, int]]:
+    """The rows that are most one-signed, most sorted and most alternating."""
+    rows = operand.reshape(-1, operand.shape[-1])
+    place = np.linspace(-1, 1, rows.shape[1])
+    patterns = np.stack([np.ones_like(place), place, 1 - 2.0 * (np.arange(len(place)) % 2)], axis=1)
+    likeness = (
+        np.abs(rows @ patterns) / (np.sqrt(np.einsum("ij,ij->i", rows, rows)) + 1e-300)[:, None]
+    )
+    return [divmod(int(row), operand.shape[1]) for row in likeness.argmax(axis=0)]

@@ -1,0 +1,175 @@
+"""conv: a product over the input channels of a group and the window."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tolmodel.describe import layout, values
+from tolmodel.describe.hardware import tensor_core
+from tolmodel.describe.inputs import Given
+from tolmodel.describe.kernel import Kernel
+from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
+from tolmodel.formats import as_float64, fp32, tf32
+from tolmodel.model.analysis import Alternative
+from tolmodel.model.comparison import Side
+from tolmodel.ops.matmul import TILE_VALUES
+from tolmodel.ops.product import WITH_BIAS, Product
+from tolmodel.ops.reduction import Part
+from tolmodel.ops.tensors import Tensors
+
+
+def _sizes(value: Any, argument: str) -> int | tuple[int, ...]:
+    if isinstance(value, tuple | list) and value:
+        return tuple(values.size(one, argument) for one in value)
+    return values.size(value, argument)
+
+
+def _padding(value: Any, argument: str) -> Any:
+    if isinstance(value, str):
+        return values.choice(value, argument, {"same": "same", "valid": 0})
+    if isinstance(value, tuple | list):
+        return tuple(_padding(one, argument) for one in value)
+    return values.integer(values.non_negative(value, argument), argument)
+
+
+def _for_each_axis(value: Any, axes: int, argument: str) -> tuple[int, ...]:
+    if isinstance(value, tuple) and len(value) != axes:
+        raise ValueError(f"{argument}={value} needs one entry for each of the {axes} axes")
+    return value if isinstance(value, tuple) else (value,) * axes
+
+
+class Conv(Product):
+    name = "conv"
+    aliases = ("conv1d", "conv2d", "conv3d")
+    summary = "a convolution; one number as kernel_size means a square, as for conv2d"
+    arguments = (
+        WITH_BIAS
+        | dict.fromkeys(("in_channels", "groups"), values.size)
+        | dict.fromkeys(("kernel_size", "stride", "dilation"), _sizes)
+        | {"padding": _padding}
+    )
+
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        dtypes, inputs, bias = self.operands_and_bias(stated)
+        image, weight = inputs
+        if isinstance(image, Given) and isinstance(weight, Given):
+            sizes = self._from_shapes(stated, image.shape, weight.shape)
+        else:
+            window = self.required(stated, "kernel_size", "the window's size")
+            axes = (
+                len(window)
+                if isinstance(window, tuple)
+                else {"conv1d": 1, "conv3d": 3}.get(stated["op"], 2)
+            )
+            sizes = {
+                "in_channels": self.required(stated, "in_channels", "the input's channels"),
+                "kernel_size": _for_each_axis(window, axes, "kernel_size"),
+                "groups": stated.get("groups", 1),
+            }
+        if sizes["in_channels"] % sizes["groups"]:
+            raise ValueError(
+                f"groups={sizes['groups']} must divide in_channels={sizes['in_channels']}"
+            )
+        k = sizes["in_channels"] // sizes["groups"] * math.prod(sizes["kernel_size"])
+        sizes |= {"k": values.size(k, "in_channels / groups * kernel_size"), "bias": bias}
+        sizes |= {name: stated.get(name, 1) for name in ("stride", "dilation")}
+        sizes["padding"] = stated.get("padding", 0)
+        numel = DEFAULT_NUMEL
+        if isinstance(image, Given) and isinstance(weight, Given):
+            axes = len(sizes["kernel_size"])
+            places = _Window(sizes).places(image.shape[-axes:])
+            numel = math.prod((*image.shape[: -axes - 1], weight.shape[0], *places))
+        return self.problem(stated, dtypes, inputs, sizes, numel=numel)
+
+    def _from_shapes(
+        self, stated: dict[str, Any], image: tuple[int, ...], weight: tuple[int, ...]
+    ) -> dict[str, Any]:
+        axes = len(weight) - 2
+        if axes < 1 or len(image) not in (axes + 1, axes + 2) or 0 in weight:
+            raise ValueError(
+                f"conv takes an input (batch, channels, ...) and a weight (out, in / groups, ...); "
+                f"got shapes {image} and {weight}"
+            )
+        channels = image[-axes - 1]
+        groups = channels // weight[1]
+        if groups * weight[1] != channels or weight[0] % max(groups, 1):
+            raise ValueError(f"a weight of shape {weight} does not fit {channels} input channels")
+        window = _for_each_axis(stated.get("kernel_size", weight[2:]), axes, "kernel_size")
+        written = {**stated, "kernel_size": window}
+        return self.agreed(written, in_channels=channels, kernel_size=weight[2:], groups=groups)
+
+    def length(self, problem: Problem) -> int:
+        return problem["k"]
+
+    def allows_tf32(self, problem: Problem, kernel: Kernel) -> bool:
+        possible = kernel.hardware == "any" or tensor_core(kernel.hardware, tf32) is not None
+        single = problem.dtypes == (fp32, fp32) and kernel.accum_dtype == fp32
+        return kernel.torch_allowance and possible and single
+
+    def assumptions(self, problem: Problem, side: Side) -> list[str]:
+        found = [
+            *super().assumptions(problem, side),
+            "The algorithm is direct or an implicit product, not Winograd's or an FFT.",
+        ]
+        if side.maybe_tf32:
+            found.append(
+                "Allows for TF32, which torch's float32 convolutions use on a GPU by default. "
+                "State hardware='cpu' or input_precision='ieee' to remove this allowance."
+            )
+        return found
+
+    def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
+        exact = Alternative("torch.backends.cudnn.allow_tf32 is False", {"input_precision": fp32})
+        return super().alternatives(problem, side) + [exact] * bool(side.maybe_tf32)
+
+    def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
+        tensors, window = Tensors(problem, sides), _Window(dict(problem.parameters))
+        groups, k, axes = problem["groups"], problem["k"], len(problem["kernel_size"])
+        image, weight = (layout.native(tensor) for tensor in tensors.given)
+        image = image[None] if image.ndim == axes + 1 else image
+        filters = tensors.read(1, weight.reshape(-1, k)).reshape(groups, -1, k)
+        bias = self.checked_bias(problem, (weight.shape[0],))
+        added = 0.0 if bias is None else as_float64(bias).reshape(groups, 1, -1) / tensors.unit
+        survey = tensors.survey(k, problem.numel)
+        for (some,) in layout.pieces(image.shape[:1], TILE_VALUES // math.prod(image.shape[1:])):
+            pixels = tensors.read(0, image[some].reshape(-1, math.prod(image.shape[1:])))
+            patches = window.patches(pixels.reshape(-1, *image.shape[1:]))
+            most = TILE_VALUES // (4 * groups * max(k, filters.shape[1]))
+            for piece in layout.pieces(patches.shape[: axes + 1], most):
+                rows = patches[piece].reshape(-1, groups, k).swapaxes(0, 1)
+                survey.add_products(np.ascontiguousarray(rows), filters, added)
+        return [(survey.sums(tensors.samples), 1.0)]
+
+
+class _Window:
+    """How a convolution's window moves over its input."""
+
+    def __init__(self, sizes: dict[str, Any]) -> None:
+        axes = len(sizes["kernel_size"])
+        self.stride, self.dilation = (
+            _for_each_axis(sizes[x], axes, x) for x in ("stride", "dilation")
+        )
+        self.extent = [
+            (size - 1) * gap + 1
+            for size, gap in zip(sizes["kernel_size"], self.dilation, strict=True)
+        ]
+        if sizes["padding"] == "same":
+            self.padding = [((extent - 1) // 2, extent // 2) for extent in self.extent]
+        else:
+            self.padding = [(p, p) for p in _for_each_axis(sizes["padding"], axes, "padding")]
+
+    def places(self, shape: tuple[int, ...]) -> list[int]:
+        room = np.add(shape, np.sum(self.padding, axis=1)) - self.extent
+        if (room < 0).any():
+            raise ValueError(f"the window {tuple(self.extent)} is larger than the input {shape}")
+        return (room // self.stride + 1).tolist()
+
+    def patches(self, images: Any) -> Any:
+        """A view of shape (batch, *places, channels, *window)."""
+        axes = len(self.extent)
+        padded = np.pad(images, [(0, 0), (0, 0), *self.padding])
+        view = sliding_window_view(padded, self.extent, tuple(range(2, 2 + axes)))  # type: ignore[call-overload]
+        steps = (slice(None, None, step) for step in (1, 1, *self.stride, *self.dilation))
+        return np.moveaxis(view[tuple(steps)], 1, axes + 1)

@@ -1,0 +1,116 @@
+"""matmul, under all of torch's names for it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe import layout, values
+from tolmodel.describe.inputs import Given
+from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
+from tolmodel.formats import as_float64, bf16, fp16
+from tolmodel.model.analysis import Alternative
+from tolmodel.model.comparison import Side
+from tolmodel.ops.product import WITH_BIAS, Product
+from tolmodel.ops.reduction import Part
+from tolmodel.ops.tensors import Tensors
+
+# A tile's operands hold at most this many values each (32 MiB), and its result _TILE_SIDE squared.
+TILE_VALUES, _TILE_SIDE = 2**22, 1024
+# The split whose pair is shown for cuBLAS. It picks its own; more parts err more.
+_SPLITS = 16
+
+
+class Matmul(Product):
+    name = "matmul"
+    aliases = ("mm", "bmm", "gemm", "linear")
+    summary = "a matrix product over k; m, n and batch give numel"
+    arguments = WITH_BIAS | dict.fromkeys(("k", "m", "n", "batch"), values.size)
+
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        dtypes, inputs, bias = self.operands_and_bias(stated)
+        if isinstance(inputs[0], Given) and isinstance(inputs[1], Given):
+            left, right, _ = _as_rows(stated["op"], inputs[0], inputs[1])
+            batch = math.prod(left.shape[:-2])
+            sizes = self.agreed(
+                stated, k=left.shape[-1], m=left.shape[-2], n=right.shape[-2], batch=batch
+            )
+            numel = batch * sizes["m"] * sizes["n"]
+        else:
+            self.required(
+                stated, "k", "the inner dimension, which sets the error and is never guessed"
+            )
+            sizes = {name: stated.get(name) for name in ("k", "m", "n", "batch")}
+            numel = _numel(stated)
+        return self.problem(stated, dtypes, inputs, sizes | {"bias": bias}, numel=numel)
+
+    def length(self, problem: Problem) -> int:
+        return problem["k"]
+
+    def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
+        tensors, k = Tensors(problem, sides), problem["k"]
+        left, right, result = _as_rows(problem.stated["op"], *tensors.given)
+        bias = self.checked_bias(problem, result)
+        if len(tensors.given[1].shape) <= 2:
+            # One right operand serves every batch, so it is read once.
+            left, right = left.reshape(-1, k), right[(0,) * (right.ndim - 2)]
+        shape = (*left.shape[:-1], right.shape[-2])
+        survey = tensors.survey(k, math.prod(shape))
+        side = min(max(TILE_VALUES // k, 1), _TILE_SIDE)
+        m, n = min(shape[-2], side), min(shape[-1], side)
+        batches = min(TILE_VALUES // (k * max(m, n)), _TILE_SIDE**2 // (m * n))
+        for batch in layout.pieces(shape[:-2], batches):
+            for (columns,) in layout.pieces(shape[-1:], side):
+                b = tensors.read(1, right[(*batch, columns)])
+                for (rows,) in layout.pieces(shape[-2:-1], side):
+                    a = tensors.read(0, left[(*batch, rows)])
+                    a, b = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
+                    added: Any = 0.0
+                    if bias is not None:
+                        added = as_float64(bias.reshape(shape)[(*batch, rows, columns)])
+                        added = added.reshape(-1, *added.shape[-2:]) / tensors.unit
+                    survey.add_products(a, b, added)
+        return [(survey.sums(tensors.samples), 1.0)]
+
+    def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
+        kernel, found = side.kernel, super().alternatives(problem, side)
+        out, splits = kernel.out_dtype, min(_SPLITS, problem["k"])
+        if out in (bf16, fp16) and kernel.hardware != "cpu" and kernel.reduce_dtype != out:
+            flag = f"allow_{'bf16' if out == bf16 else 'fp16'}_reduced_precision_reduction"
+            when = (
+                f"cuBLAS splits K, here in {splits}, and adds the parts in {out}, which "
+                f"torch.backends.cuda.matmul.{flag} allows unless it is set to False"
+            )
+            found.append(Alternative(when, {"split_k": splits, "reduce_dtype": out}))
+        return found
+
+
+def _numel(stated: dict[str, Any]) -> int:
+    given = [name for name in ("m", "n", "batch") if name in stated]
+    if not given or "numel" in stated:
+        return DEFAULT_NUMEL
+    if not {"m", "n"} <= set(given):
+        raise TypeError(f"m, n and batch give numel, so give both m and n; got only {given}")
+    return values.size(math.prod(stated[name] for name in given), "batch * m * n")
+
+
+def _as_rows(spelling: str, first: Given, second: Given) -> tuple[Any, Any, tuple[int, ...]]:
+    """The operands as (..., m, k) and (..., n, k) over one batch, and the result's shape."""
+    if not first.shape or not second.shape:
+        raise ValueError(f"a product needs operands with at least one axis; got {first}, {second}")
+    left, right = layout.native(first), layout.native(second)
+    left = left[None] if left.ndim == 1 else left
+    if right.ndim == 1:
+        right = right[None]
+    elif spelling != "linear":
+        right = right.swapaxes(-1, -2)
+    if left.shape[-1] != right.shape[-1]:
+        weight = "(n, k)" if spelling == "linear" else "(k, n)"
+        raise ValueError(
+            f"inputs of shapes {first.shape} and {second.shape} do not share k; "
+            f"op {spelling!r} takes (m, k) and {weight}"
+        )
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    sizes = [x.shape[-2] for x, given in ((left, first), (right, second)) if len(given.shape) > 1]
+    left, right = (layout.broadcast(x, (*batch, *x.shape[-2:])) for x in (left, right))
+    return left, right, (*batch, *sizes)

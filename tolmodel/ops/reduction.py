@@ -1,0 +1,185 @@
+"""The shared part of every op that adds terms up."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe.inputs import Distribution
+from tolmodel.describe.kernel import Kernel
+from tolmodel.describe.problem import Problem
+from tolmodel.errors import NoUsefulTolerance
+from tolmodel.model.analysis import Alternative, Analysis, Step
+from tolmodel.model.comparison import Comparison, Side, compare, merged
+from tolmodel.model.cumulants import Error
+from tolmodel.model.derivation import derivation, stall_warning
+from tolmodel.model.faults import fault_laws
+from tolmodel.model.law import SampledLaw, ScenarioLaw
+from tolmodel.model.random_sums import RandomSums, check_range
+from tolmodel.model.sums import Sums
+from tolmodel.ops.base import Op
+
+# Sums of one length, and the share of the compared elements that they stand for.
+Part = tuple[Sums, float]
+
+_INDEPENDENT = (
+    "Rounding errors are independent once the partial sums are known, with the mean and the "
+    "spread that the terms give in each binade."
+)
+_GIVEN = (
+    "Rounding errors are independent, apart from the bias measured on these values. An unknown "
+    "order is contiguous, strided, blocked, rotated or shuffled."
+)
+_NOTHING_TO_ADD = Analysis(
+    law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
+    basis="proved",
+    steps=(Step("The inputs are empty", "nothing is added, so nothing is rounded"),),
+    faults=dict,
+    warnings=("The inputs are empty, so this test cannot fail.",),
+)
+
+
+class Reduction(Op):
+    """An op describes its lengths and what surrounds the sum; the engine does the rest."""
+
+    @abstractmethod
+    def length(self, problem: Problem) -> int:
+        """The most terms that one result adds."""
+
+    @abstractmethod
+    def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
+        """The sums of the test's own tensors, longest first."""
+
+    def lengths(self, problem: Problem) -> Mapping[int, float]:
+        """The lengths of the compared sums, longest first, with their shares."""
+        return {self.length(problem): 1.0}
+
+    def mean_magnitude(
+        self, problem: Problem, magnitudes: list[float], shares: list[float]
+    ) -> float:
+        return float(np.average(magnitudes, weights=shares))
+
+    def side(self, problem: Problem, kernel: Kernel) -> Side:
+        return Side(kernel, problem.dtypes)
+
+    def assumptions(self, problem: Problem, side: Side) -> list[str]:
+        return [_GIVEN if problem.has_tensors else _INDEPENDENT]
+
+    def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
+        kernel, found = problem.kernel, []
+        if kernel.order == "any" and self.length(problem) > 3:
+            found.append(
+                Alternative("the kernel adds as a tree", self.restated(problem, order="tree"))
+            )
+        elif problem.reference.kind == "kernel" and self.length(problem) > 3:
+            same = {"reference": {"order": kernel.order}}
+            found.append(Alternative(f"the reference also has order={kernel.order!r}", same))
+        return found
+
+    def agreed(self, stated: Mapping[str, Any], **sizes: Any) -> dict[str, Any]:
+        """Sizes read from tensors, after checking that the caller has not stated others."""
+        for name, size in sizes.items():
+            if stated.get(name, size) != size:
+                raise ValueError(
+                    f"{name}={stated[name]} contradicts the inputs, which have {name}={size}"
+                )
+        return sizes
+
+    def restated(self, problem: Problem, **arguments: Any) -> dict[str, Any]:
+        """Arguments that change both kernels, where the reference is one of any order."""
+        if problem.reference.kind == "kernel":
+            return {**arguments, "reference": arguments}
+        return arguments
+
+    def analyse(self, problem: Problem) -> Analysis:
+        if not problem.numel or not self.length(problem):
+            return _NOTHING_TO_ADD
+        side, other = self._sides(problem)
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            parts = self._parts(problem, side, other)
+            comparisons = [compare(problem, sums, side, other) for sums, _ in parts]
+        shares, longest = [share for _, share in parts], comparisons[0]
+        _check_overflow(problem, longest)
+        laws = [comparison.law for comparison in comparisons]
+        magnitude = self.mean_magnitude(problem, [law.mean_magnitude for law in laws], shares)
+        stalls = (stall_warning(one, longest.sums) for one in (longest.actual, longest.expected))
+        # Scenarios for distributions are large and quick to make again; a survey is neither.
+        kept = parts if problem.has_tensors else None
+        return Analysis(
+            law=merged(laws, shares, magnitude),
+            basis="modelled",
+            steps=tuple(derivation(longest, side, other, problem.element_rate)),
+            faults=partial(self._faults, problem, kept),
+            assumptions=tuple(self.assumptions(problem, side)),
+            warnings=tuple(dict.fromkeys(filter(None, stalls))),
+            alternatives=tuple(self.alternatives(problem, side)),
+        )
+
+    def _sides(self, problem: Problem) -> tuple[Side, Side | None]:
+        side, reference = self.side(problem, problem.kernel), problem.reference
+        if reference.kernel is None:
+            return side, None
+        other = self.side(problem, reference.kernel)
+        if reference.kind == "dtype":
+            other = replace(other, dtypes=(reference.kernel.out_dtype,) * len(side.dtypes))
+        return side, other
+
+    def _parts(self, problem: Problem, side: Side, other: Side | None) -> list[Part]:
+        sides = [side, other] if other else [side]
+        if problem.has_tensors:
+            return self.given(problem, sides)
+        inputs = [operand for operand in problem.inputs if isinstance(operand, Distribution)]
+        operands = list(zip(inputs, problem.dtypes, strict=True))
+        for operand in operands:
+            check_range(operand, self.length(problem), problem.element_rate)
+        bias = (problem["bias"], side.kernel.out_dtype) if side.bias_after_cast else None
+        if bias:
+            check_range(bias, 1, problem.element_rate, "a bias")
+        return [
+            (RandomSums(operands, n, [plan for one in sides for plan in one.plans(n)], bias), share)
+            for n, share in self.lengths(problem).items()
+        ]
+
+    def _faults(self, problem: Problem, parts: list[Part] | None) -> dict[str, SampledLaw]:
+        side, other = self._sides(problem)
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            parts = parts or self._parts(problem, side, other)
+            found = [fault_laws(problem, sums, side) for sums, _ in parts]
+        total = sum(share for _, share in parts)
+        mixed = {}
+        for name in found[0]:
+            laws = [
+                (one[name], part[1]) for one, part in zip(found, parts, strict=True) if name in one
+            ]
+            mixed[name] = SampledLaw(
+                np.concatenate([law.weight * share / total for law, share in laws]),
+                np.concatenate([law.expected for law, _ in laws]),
+                np.concatenate([law.difference for law, _ in laws]),
+            )
+        return mixed
+
+
+def _check_overflow(problem: Problem, comparison: Comparison) -> None:
+    weight = comparison.sums.weight
+    for outcome in (comparison.actual, comparison.expected):
+        for fmt, overflows in outcome.overflows.items():
+            if (chance := min(float(np.sum(weight * overflows)), 1.0)) > problem.element_rate / 4:
+                raise NoUsefulTolerance(
+                    f"the sum overflows {fmt} (largest value {fmt.max:g}) with chance {chance:.2g} "
+                    "for each result, so no finite pair is safe. Scale the inputs down, or give "
+                    "out_dtype and accum_dtype more range."
+                )
+    if any(np.isnan(x).any() for x in vars(comparison.law.error).values()):
+        raise NoUsefulTolerance("the inputs span too wide a range: their errors overflow float64")
+
+
+def shorter_lengths(n: int) -> list[int]:
+    """n, and enough shorter lengths to stand for all of them: short sums err little."""
+    listed = [n, math.ceil(n * 3 / 4), math.ceil(n / 2)]
+    while listed[-1] > 1:
+        listed.append(math.ceil(listed[-1] / (2 ** (len(listed) - 2))))
+    return list(dict.fromkeys(listed))

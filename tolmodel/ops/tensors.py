@@ -1,0 +1,92 @@
+"""What the reductions share in reading the test's own tensors."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe import layout
+from tolmodel.describe.inputs import Given
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array, as_float64
+from tolmodel.model.comparison import Side
+from tolmodel.model.row_features import Reader
+from tolmodel.model.survey import Survey
+
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 16, 4096
+
+
+class Tensors:
+    """A problem's tensors, checked, and read in multiples of a power of two near their largest."""
+
+    def __init__(self, problem: Problem, sides: Sequence[Side]) -> None:
+        self.problem, self._sides = problem, sides
+        self.given = [operand for operand in problem.inputs if isinstance(operand, Given)]
+        count = len(sides[0].dtypes)
+        formats = problem.dtypes * (len(self.given) // len(problem.dtypes))
+        tops = [layout.largest_magnitude(*pair) for pair in zip(self.given, formats, strict=True)]
+        # The ranks of a collective are one operand in several tensors.
+        self.units = [_power_below(max(tops[i::count])) for i in range(count)]
+        self.unit = math.prod(self.units)
+        if not 0 < self.unit < math.inf:
+            raise ValueError("the products of these inputs are outside the range of float64")
+        views = [view for side in sides for view in side.views(sides[0].dtypes)]
+        self._sampling = (
+            problem.reference.kind == "unquantized"
+            or views.count(views[0]) < len(views)
+            or len(views[0][0]) > 1
+        )
+        self._samples: list[list[Array]] = [[] for _ in range(count)]
+
+    def survey(self, n: int, elements: int) -> Survey:
+        plans = [plan for side in self._sides for plan in side.plans(n)]
+        return Survey(n, self.unit, plans, elements, self._sides[0].divisor)
+
+    def read(self, operand: int, piece: Any) -> Array:
+        """A piece of an operand, whose last axis is the one that is reduced."""
+        raw = as_float64(piece)
+        if self._sampling:
+            self._sample(operand, raw.reshape(-1, raw.shape[-1])[:, :_SAMPLE_COLUMNS])
+        fmt = self.problem.dtypes[operand]
+        stored = all(fmt.holds(given.format) for given in self.given[operand :: len(self.units)])
+        return (raw if stored else fmt.round(raw)) * (1 / self.units[operand])
+
+    def row_readers(
+        self, shape: Sequence[int], terms: Callable[[tuple[slice, ...]], Array]
+    ) -> Iterator[Reader]:
+        """Readers for the rows of an array of this shape, whose pieces `terms` gives."""
+        for rows in layout.pieces(shape[:-1], max(layout.PIECE // shape[-1], 1)):
+
+            def read(start: int, stop: int, rows: tuple[slice, ...] = rows) -> Array:
+                return terms((*rows, slice(start, stop))).reshape(-1, stop - start)
+
+            yield read
+
+    @property
+    def samples(self) -> list[Array]:
+        """Some unrounded rows of each operand, padded with zeros."""
+        padded = []
+        for rows in self._samples:
+            width = max((len(row) for row in rows), default=1)
+            padded.append(
+                np.reshape([np.pad(row, (0, width - len(row))) for row in rows], (-1, width))
+            )
+        return padded
+
+    def _sample(self, operand: int, rows: Array) -> None:
+        """Keep the rows whose values are most alike: their rounding errors do not average out."""
+        sizes = np.abs(rows) / self.units[operand]
+        kept = [*self._samples[operand], rows[_likeness(sizes).argmax()].copy(), rows[0].copy()]
+        kept.sort(key=lambda row: -_likeness(np.abs(row)[None] / self.units[operand])[0])
+        self._samples[operand] = kept[:_SAMPLE_ROWS]
+
+
+def _likeness(sizes: Array) -> Array:
+    """1 where a row's nonzero magnitudes are all equal, and less otherwise."""
+    squares = np.einsum("ij,ij->i", sizes, sizes) * np.count_nonzero(sizes, axis=1)
+    return sizes.sum(axis=1) ** 2 / (squares + 1e-300)
+
+
+def _power_below(size: float) -> float:
+    return 2.0 ** max(math.frexp(size)[1] - 1, -1000)
