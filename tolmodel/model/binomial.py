@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +17,8 @@ from tolmodel.model.cells import Cells
 _SADDLEPOINT_FROM = 100
 # A piece that spans this many thresholds feels the average of the binomial's steps.
 _SMOOTH_FROM = 32
+# Gauss's two-point rule on [0, 1].
+_GAUSS_NODES = 0.5 + np.array([[-0.5], [0.5]]) / math.sqrt(3)
 # The worst position is sought among this many. The error is smooth in q: none is 1e-5 worse.
 _POSITIONS = 512
 _POSITION_MARGIN = 1 + 1e-5
@@ -30,21 +31,28 @@ def binomial_tail(k: ArrayLike, n: int, p: ArrayLike) -> Array:
     """
     k, p = np.broadcast_arrays(np.asarray(k, np.float64), np.asarray(p, np.float64))
     total = n + 1.0
-    tail = np.where(k <= 0, 1.0, 0.0)
     large = (np.minimum(k, total - k) >= _SADDLEPOINT_FROM) & (p > 1e-15) & (p < 1 - 1e-15)
+    if large.all():
+        return _saddlepoint(k / total, total, p)
+    tail = np.where(k <= 0, 1.0, 0.0)
     small = ~large & (k > 0) & (k < total)
     tail[small] = betainc(k[small], total - k[small], p[small])
+    tail[large] = _saddlepoint(k[large] / total, total, p[large])
+    return tail
 
-    x, p = k[large] / total, p[large]
-    gap, variance = x - p, x * (1 - x)
-    divergence = x * np.log1p(gap / p) + (1 - x) * np.log1p(-gap / (1 - p))
-    u = gap * np.sqrt(total / variance)
+
+def _saddlepoint(x: Array, total: float, p: Array) -> Array:
+    gap, rest = x - p, 1 - x
+    divergence = x * np.log1p(gap / p) + rest * np.log1p(gap / (p - 1))
+    scale = np.sqrt(total * x * rest)
+    u = total * gap / scale
     w = np.copysign(np.sqrt(2 * total * np.abs(divergence)), gap)
     with np.errstate(divide="ignore", invalid="ignore"):
-        # At the centre the correction is 0 / 0; this is its limit.
-        centre = (2 * x - 1) / (3 * np.sqrt(total * variance))
-        tail[large] = ndtr(-w - np.where(np.abs(u) < 0.02, centre, np.log(u / w) / w))
-    return tail
+        correction = np.log(u / w) / w
+    if (central := np.abs(u) < 0.02).any():
+        # There the correction is 0 / 0; this is its limit.
+        correction = np.where(central, (x - rest) / (3 * scale), correction)
+    return ndtr(-w - correction)
 
 
 def worst_errors(n: int, rate: float) -> tuple[Array, Array]:
@@ -122,19 +130,21 @@ class DrawsLaw:
 
         # Bernstein's inequality picks out the entries that matter.
         room = np.maximum(allowed - self._offset, 0)
-        exponent = np.minimum(n * room * room / (2 * self._variance + room / 1.5 + 1e-300), 700)
+        exponent = np.minimum(n * room * room / (2 * self._variance + room / 1.5 + 1e-300), 200)
         bound = np.where(room < 1, 2 * cells.weight * np.exp(-exponent), 0.0)
-        active = bound > self.negligible / len(bound)
-        q, doubt, shift, width = self._entries[:, active]
+        light = bound <= self.negligible / len(bound)
+        active = np.flatnonzero(~light)
+        q, doubt, shift, width = self._entries.take(active, axis=1)
         allowed, p = allowed[active], q + doubt
         # Upward and downward at once: the count of draws that went down is binomial too.
         chances = _exceeds(
             n * np.stack([q + allowed - shift, 1 - q + allowed + shift]),
             n,
             np.stack([p, 1 - p]),
-            n * width * (1 + min(rtol, 1)),
+            width,
+            n * (1 + min(rtol, 1)),
         )
-        rate = cells.weight[active] @ np.minimum(chances.sum(axis=0), 1) + bound[~active].sum()
+        rate = cells.weight[active] @ np.minimum(chances.sum(axis=0), 1) + bound @ light
         return min(float(rate) + cells.lost, 1.0)
 
     @cached_property
@@ -156,23 +166,24 @@ class DrawsLaw:
         return nearest * (1 - nearest)
 
 
-def _exceeds(threshold: Array, n: int, p: Array, sweep: Any) -> Array:
-    """P(Binomial(n, p) > threshold), averaged as the threshold and n p move together by `sweep`.
+def _exceeds(threshold: Array, n: int, p: Array, width: Array, slope: float) -> Array:
+    """P(Binomial(n, p) > threshold), averaged over `width` of p; the threshold moves at `slope`.
 
     The binomial's steps repeat with period 1, so one period is enough. It is cut where the
     threshold passes a whole number: no step is smoothed over, and a hard bound stays hard.
     """
-    smooth = sweep >= _SMOOTH_FROM
+    smooth = slope * width >= _SMOOTH_FROM
     if smooth.all():
         return binomial_tail(threshold + 0.5, n, p)
-    window = np.where(smooth, 0, np.minimum(sweep, 1))
+    window = np.broadcast_to(np.where(smooth, 0, np.minimum(slope * width, 1)), p.shape)
     start = threshold - window / 2
-    k = np.floor(start) + 1
-    before = np.minimum(k - start, window)
-    share = np.where(window > 0, before / np.where(window > 0, window, 1), 1)
-    first = np.clip(p + (before - window) / (2 * n), 0, 1)
-    chances = share * binomial_tail(np.where(smooth, threshold + 0.5, k), n, first)
-    cut = share < 1
-    second = np.clip(p + before / (2 * n), 0, 1)
-    chances[cut] += (1 - share[cut]) * binomial_tail(k[cut] + 1, n, second[cut])
+    k = np.where(smooth, threshold + 0.5, np.floor(start) + 1)
+    chances = np.zeros_like(p)
+    chances[window == 0] = binomial_tail(k[window == 0], n, p[window == 0])
+    cut = np.minimum(k - start, window)
+    for count, begin, length in ((k, 0, cut), (k + 1, cut, window - cut)):
+        at = length > 0
+        offsets = (begin - window / 2)[at] + length[at] * _GAUSS_NODES
+        tails = binomial_tail(count[at], n, np.clip(p[at] + offsets / slope, 0, 1))
+        chances[at] += tails.mean(axis=0) * length[at] / window[at]
     return chances

@@ -26,15 +26,16 @@ def overflow_limit(fmt: Format, rounding: Rounding) -> float:
 def chance_error(cells: Cells, random_bits: int | None) -> Array:
     """How far the chance of rounding up may be from q, for each entry.
 
-    r random bits give multiples of 2^-r, so q itself where it is one: for a known value, or
-    because float32 has no more bits than that to lose.
+    r random bits give a multiple of 2^-r, next below or above q as the kernel has it. That is q
+    itself where float32 has no more bits than r to lose.
     """
     if random_bits is None:
         return np.zeros_like(cells.step)
     grain = 2.0**-random_bits
-    known = cells.low == cells.high
-    finest = fp32.spacing(cells.magnitude) / cells.step
-    return np.where(np.where(known, cells.low % grain == 0, finest >= grain), 0.0, grain)
+    rest = cells.low % grain
+    known = np.where(rest > 0, np.maximum(rest, grain - rest), 0.0)
+    unknown = np.where(fp32.spacing(cells.magnitude) / cells.step < grain, grain, 0.0)
+    return np.where(cells.low == cells.high, known, unknown)
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from tolmodel.formats import Array, Format, as_float64, fp32
 _RUNS = 16
 # The lowest binades, up to this much of the mass, are moved into the highest of them.
 # Relative errors stay the same and atol helps less, so that errs on the safe side.
-_LUMPED = 2.0**-7
+_LUMPED = 2.0**-5
 # The share of an element's failure rate that may go to cutting off a distribution's far tail.
 _CUT_OFF = 1e-3
 _SCORES = np.arange(-12, 12.1, 0.5)
@@ -119,7 +119,7 @@ def _of_distribution(
 ) -> Cells:
     quantiles = np.unique(np.minimum(np.abs(source.at_score(_SCORES)), limit))
     beyond = _beyond(source, quantiles)
-    highest = quantiles[min(np.count_nonzero(beyond > rate * _CUT_OFF), len(quantiles) - 1)]
+    highest = quantiles[min(int(np.sum(beyond > rate * _CUT_OFF)), len(quantiles) - 1)]
     # A tail that ends within a cell or two, as a uniform's does, is kept whole.
     if quantiles[-1] <= highest + fmt.spacing(highest):
         highest = quantiles[-1]
@@ -132,7 +132,7 @@ def _of_distribution(
     marks = _floor(np.append(quantiles, highest), fmt)
     subnormal = _floor(tiny * np.square(np.arange(_RUNS + 1) / _RUNS), fmt)
     cuts = [run_starts(fmt, lump, highest), subnormal, marks]
-    cuts += [marks[[0, -1]] + fmt.spacing(marks[[0, -1]]), [fmt.smallest_subnormal]]
+    cuts += [marks[[0, -1]] + fmt.spacing(marks[[0, -1]]), np.array([fmt.smallest_subnormal])]
     edges = np.unique(np.concatenate(cuts))
     edges = edges[edges <= marks[-1] + fmt.spacing(marks[-1])]
     start, stop = edges[:-1], edges[1:]
@@ -170,8 +170,8 @@ def _of_distribution(
     if weight.sum() < 0.5:
         # Too narrow for float64 to tell its quantiles apart.
         return _of_values(source.at_score(0.0), fmt)[0]
-    columns = (column[weight > 0] for column in (weight, step, cell, low, high, top))
-    return Cells(*columns, lost=float(_beyond(source, highest)))  # type: ignore[misc]
+    at, lost = weight > 0, float(_beyond(source, highest))
+    return Cells(weight[at], step[at], cell[at], low[at], high[at], top[at], lost)
 
 
 def _chunks(array: Any) -> Iterator[Array]:
@@ -200,7 +200,7 @@ def _of_values(array: Any, fmt: Format) -> tuple[Cells, float]:
         if len(distinct) <= _DISTINCT:
             found, times = np.unique(chunk, return_counts=True)
             distinct, at = np.unique(np.append(distinct, found), return_inverse=True)
-            counts = np.bincount(at, np.append(counts, times))
+            counts = np.bincount(at, np.append(counts, times)).astype(np.float64)
     if len(distinct) > _DISTINCT and largest <= fp32.max:
         return _binned(array, fmt, largest), largest
     if not len(distinct):

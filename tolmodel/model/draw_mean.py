@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
@@ -14,7 +15,7 @@ from tolmodel.model.cells import Cells, run_starts
 from tolmodel.model.draw_sum import mean_rounding
 
 # The share of an element's failure rate that may go to bounding entries too light to matter.
-_NEGLIGIBLE = 1e-3
+_NEGLIGIBLE = 1e-2
 
 
 def averaging_kernels(problem: Problem) -> list[Kernel]:
@@ -83,7 +84,7 @@ class WorstValues:
 
     error: Array
     expected: Array
-    normal: Array
+    normal: NDArray[np.bool_]
     reach: float
     draws: float
 

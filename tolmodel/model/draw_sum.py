@@ -14,8 +14,8 @@ from tolmodel.formats import Array, Format, fp32
 
 # torch's CPU sum is a cascade of four levels. The first three add runs of at least this length.
 _CASCADE_RUN = 16
-# It then adds, in sequence, the four levels, four unrolled sums and up to sixteen vector lanes.
-_CASCADE_MERGES = 3 + 3 + 15
+# A row may be dealt to four unrolled sums, each with 4 to 16 vector lanes; these add in sequence.
+_UNROLLED, _FEWEST_LANES, _MOST_LANES = 4, 4, 16
 
 
 def mean_rounding(kernel: Kernel, n: int, largest: Array, step: Array) -> Array:
@@ -27,42 +27,61 @@ def mean_rounding(kernel: Kernel, n: int, largest: Array, step: Array) -> Array:
     # Many entries share their cell. A complex number makes the two fields one key.
     keys, at = np.unique(largest + 1j * step, return_inverse=True)
     largest, step = keys.real.copy(), keys.imag.copy()
-    entry = _rounding(largest, step, fmt)
-
-    def nested(lengths: list[int]) -> Array:
-        """Runs of these lengths, the sums of each being the terms of the next."""
-        error, count = entry, 1
-        for length in lengths:
-            # The last run of a level may be short, but is no worse for each of its draws.
-            length = min(length, -(-n // count))
-            error = error + _run(length, count * (largest + error), step, fmt) / (count * length)
-            count *= length
-        return error
-
+    # An accumulator narrower than the draws rounds each on the way in.
+    error = _rounding(largest, step, fmt)
+    term = largest + error
     if isinstance(kernel.order, Blocked):
-        error = nested([kernel.order.size, n])
-    elif kernel.order == "tree":
-        # The partial sums of one level add up to the whole; those of a level are exact or not.
-        sizes = np.minimum(2.0 ** np.arange(1, (n - 1).bit_length() + 1), n)[:, None]
-        levels = np.count_nonzero(_rounding(sizes * largest, step, fmt), axis=0)
-        error = entry + np.expm1(levels * math.log1p(fmt.unit_roundoff)) * (largest + entry)
-        error += np.where(step < fmt.smallest_subnormal, fmt.smallest_subnormal, 0)
-        if fmt.holds(fp32) and n > 2:
-            run = max(_CASCADE_RUN, 2 ** ((n - 1).bit_length() // 4))
-            # Lanes and threads shorten the row, and so perhaps the runs: the last level then grows.
-            last = min(-(-n // _CASCADE_RUN**3), 8 * run)
-            cascade = nested([run, run, run]) + _run(last, largest * (n / last), step, fmt) / n
-            merges = min(_CASCADE_MERGES, n - 1) * _rounding(n * largest, step, fmt) / n
-            error = np.maximum(error, cascade + merges)
-    else:
+        error += _nested([kernel.order.size], n, term, step, fmt)
+    elif kernel.order != "tree":
         # No order has larger partial sums than the sequential one.
-        error = nested([n])
+        error += _nested([], n, term, step, fmt)
+    elif fmt.holds(fp32) and n > 2:
+        error += np.maximum(_pairwise(n, term, step, fmt), _cascade(n, term, step, fmt))
+    else:
+        error += _pairwise(n, term, step, fmt)
     if n > 1:
         # The division, or on a GPU a product with the rounded reciprocal; n itself may be rounded.
         scalars = 0 if n.bit_count() == 1 else 1 + (n > 2**fmt.precision)
         error = error + scalars * fmt.unit_roundoff * (largest + error)
         error += _rounding(largest + error, step / n if not scalars else 0 * step, fmt)
     return error[at]
+
+
+def _pairwise(n: int, term: Array, grain: Array, fmt: Format) -> Array:
+    """The partial sums of a level add up to the whole, so each inexact level costs u."""
+    sizes = np.minimum(2.0 ** np.arange(1, (n - 1).bit_length() + 1), n)[:, None]
+    levels = np.count_nonzero(_rounding(sizes * term, grain, fmt), axis=0)
+    underflow = np.where(
+        grain < fmt.smallest_subnormal, np.minimum(fmt.smallest_subnormal, term), 0
+    )
+    return np.expm1(levels * math.log1p(fmt.unit_roundoff)) * term + underflow
+
+
+def _cascade(n: int, term: Array, grain: Array, fmt: Format) -> Array:
+    """torch's CPU sum, along any axis and on any number of threads."""
+
+    def run(size: int) -> int:
+        return max(_CASCADE_RUN, 2 ** ((size - 1).bit_length() // 4))
+
+    # Threads cut a vectorised row to any size. The last level is longest just before runs double.
+    vectorised = -(-n // (_UNROLLED * _FEWEST_LANES))
+    sizes = {n, -(-n // _UNROLLED), vectorised, min(vectorised, run(vectorised) ** 4 // 2)}
+    levels = np.maximum.reduce([_nested([run(s)] * 3, s, term, grain, fmt) for s in sizes])
+    merges = [_run(k, term * (n / k), grain, fmt) for k in (_UNROLLED, _MOST_LANES)]
+    merges += [_rounding(min(n, k) * term, grain, fmt) for k in (run(n) ** 2, run(n) ** 3, n)]
+    return levels + sum(merges) / n
+
+
+def _nested(lengths: list[int], n: int, term: Array, grain: Array, fmt: Format) -> Array:
+    """The error for each term, of runs whose sums are the next level's terms; the last adds all."""
+    error, count = np.zeros_like(term), 1
+    for length in (*lengths, n):
+        length = min(length, -(-n // count))
+        # A short last run is no worse for each of its terms, but still takes a whole addition.
+        covered = min(count * length, n)
+        error = error + _run(length, count * (term + error), grain, fmt) / covered
+        count *= length
+    return error
 
 
 def _rounding(largest: Array, grain: Array, fmt: Format) -> Array:

@@ -18,13 +18,16 @@ from tolmodel.model.binomial import DrawsLaw
 from tolmodel.model.cells import Cells, place
 from tolmodel.model.draw_faults import draw_faults
 from tolmodel.model.draw_mean import averaging_kernels, draws_law, input_limit, worst_values
-from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
+from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, source
 
 _MEAN_ARGUMENTS = ("accum_dtype", "order", "out_dtype")
 # A sum that can lose this share of its terms has begun to stall.
 _STALL = 0.25
+# The law's integral over the inputs was measured at most 17% short of a brute-force one, for rates
+# down to 1e-12. Aiming this much lower widens the pair by under 1%.
+_INTEGRAL_ALLOWANCE = 1.25
 
 
 class SrMean(RoundingOp):
@@ -57,14 +60,9 @@ class SrMean(RoundingOp):
         assumptions = ["Every draw uses fresh, independent random bits."]
         if problem.kernel.order == "tree" and problem.kernel.accum_dtype.holds(fp32):
             assumptions.append("The tree also covers torch's mean, along any axis.")
-        pair = None
         if not problem.inputs:
-            atol, rtol, derivation = _any_input(problem)
-            pair = round_up(atol), round_up(rtol)
-            last = Step("Round up to three digits", f"atol = {pair[0]:g}, rtol = {pair[1]:g}")
-            steps = (*steps, *derivation, last)
             assumptions.append(f"Nothing overflows: no input is beyond {input_limit(problem):.4g}.")
-        return Analysis(
+        analysis = Analysis(
             law,
             # For described inputs the binomial is exact, but its integral over them is numerical.
             "modelled" if problem.inputs else "proved",
@@ -73,9 +71,10 @@ class SrMean(RoundingOp):
             tuple(assumptions),
             _warnings(problem, law),
             _alternatives(problem),
-            pair,
-            {"deviation": law.deviation},
+            figures={"deviation": law.deviation},
         )
+        found = _described(problem, analysis) if problem.inputs else _any_input(problem)
+        return replace(analysis, steps=steps + found.steps, pair=(found.atol, found.rtol))
 
 
 def draws_needed(dtype: object, *, atol: float, rtol: float, **description: Any) -> int:
@@ -102,7 +101,8 @@ def draws_needed(dtype: object, *, atol: float, rtol: float, **description: Any)
         if cells.top.max() > input_limit(problem):
             return False
         if problem.inputs:
-            return draws_law(problem, cells).failure_rate(atol, rtol) <= problem.element_rate
+            rate = draws_law(problem, cells).failure_rate(atol, rtol)
+            return rate * _INTEGRAL_ALLOWANCE <= problem.element_rate
         return worst_values(problem).pass_with(atol, rtol)
 
     # The mean's own rounding grows with n, so the answer is sought from below.
@@ -134,7 +134,7 @@ def _why_no_n(problem: Problem, atol: float, rtol: float) -> str:
 def _cells(problem: Problem) -> Cells:
     # The failure chance is a bump in q of width 1 / (2 z), z <= 11, which 16 midpoints integrate.
     # Few draws make it a staircase, which needs more.
-    pieces = 16 if problem["n"] >= 512 else 32
+    pieces = 16 if problem["n"] >= 64 else 32
     # Scale matters where the sum or the result is subnormal and the draws are not.
     formats = [f for k in averaging_kernels(problem) for f in (k.accum_dtype, k.out_dtype)]
     coarse = [f for f in formats if f.smallest_normal > problem.dtype.smallest_normal]
@@ -188,7 +188,18 @@ def _relative(law: DrawsLaw, error: Array) -> float:
     return float(np.max((error / np.maximum(cell, 1))[shown]))
 
 
-def _any_input(problem: Problem) -> tuple[float, float, tuple[Step, ...]]:
+def _described(problem: Problem, analysis: Analysis) -> Fit:
+    """The narrowest pair for the described inputs, and its steps."""
+    rate = problem.flake_rate / _INTEGRAL_ALLOWANCE
+    found = fit(replace(problem, flake_rate=rate), analysis)
+    allowance = Step(
+        "Allow for integrating numerically over the inputs",
+        f"aim at {problem.flake_rate:g} / {_INTEGRAL_ALLOWANCE} = {rate:.3g}",
+    )
+    return replace(found, steps=(allowance, *found.steps))
+
+
+def _any_input(problem: Problem) -> Fit:
     """The pair that holds for every value, and its steps."""
     worst, rate = worst_values(problem), problem.element_rate
     if not math.isfinite(worst.rtol):
@@ -216,7 +227,9 @@ def _any_input(problem: Problem) -> tuple[float, float, tuple[Step, ...]]:
         ),
         Step("What rtol leaves among subnormals", f"atol = {atol:.3g}"),
     )
-    return atol, rtol, steps
+    atol, rtol = round_up(atol), round_up(rtol)
+    last = Step("Round up to three digits", f"atol = {atol:g}, rtol = {rtol:g}")
+    return Fit(atol, rtol, (*steps, last))
 
 
 def _warnings(problem: Problem, law: DrawsLaw) -> tuple[str, ...]:
