@@ -1,36 +1,66 @@
 """Test tolerances for low-precision kernels, derived from a model of rounding."""
 
-from tolmodel._version import __version__
-from tolmodel.api import audit, probe, recommend, verify
-from tolmodel.describe.inputs import constant, lognormal, normal, uniform
-from tolmodel.describe.orders import blocked
-from tolmodel.errors import NoUsefulTolerance, ToleranceWarning
-from tolmodel.formats import bf16, fp16, fp32, fp64, tf32, ulp, ulp_distance
-from tolmodel.ops.sr_mean import draws_needed
-from tolmodel.report.judgement import Audit
-from tolmodel.report.tolerance import Tolerance
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Audit",
-    "NoUsefulTolerance",
-    "Tolerance",
-    "ToleranceWarning",
-    "__version__",
-    "audit",
-    "bf16",
-    "blocked",
-    "constant",
-    "draws_needed",
-    "fp16",
-    "fp32",
-    "fp64",
-    "lognormal",
-    "normal",
-    "probe",
-    "recommend",
-    "tf32",
-    "ulp",
-    "ulp_distance",
-    "uniform",
-    "verify",
-]
+from tolmodel._version import __version__ as __version__
+
+# pytest imports this package in every run, for its plugin, so each name loads on first use.
+# A public name takes two lines: its module here, and its import for editors below.
+_HOMES = {
+    "Audit": "tolmodel.report.judgement",
+    "NoUsefulTolerance": "tolmodel.errors",
+    "Tolerance": "tolmodel.report.tolerance",
+    "ToleranceWarning": "tolmodel.errors",
+    "audit": "tolmodel.api",
+    "bf16": "tolmodel.formats",
+    "blocked": "tolmodel.describe.orders",
+    "constant": "tolmodel.describe.inputs",
+    "draws_needed": "tolmodel.ops.sr_mean",
+    "fp16": "tolmodel.formats",
+    "fp32": "tolmodel.formats",
+    "fp64": "tolmodel.formats",
+    "lognormal": "tolmodel.describe.inputs",
+    "normal": "tolmodel.describe.inputs",
+    "probe": "tolmodel.api",
+    "recommend": "tolmodel.api",
+    "tf32": "tolmodel.formats",
+    "ulp": "tolmodel.formats",
+    "ulp_distance": "tolmodel.formats",
+    "uniform": "tolmodel.describe.inputs",
+    "verify": "tolmodel.api",
+}
+
+if TYPE_CHECKING:
+    from tolmodel.api import audit as audit
+    from tolmodel.api import probe as probe
+    from tolmodel.api import recommend as recommend
+    from tolmodel.api import verify as verify
+    from tolmodel.describe.inputs import constant as constant
+    from tolmodel.describe.inputs import lognormal as lognormal
+    from tolmodel.describe.inputs import normal as normal
+    from tolmodel.describe.inputs import uniform as uniform
+    from tolmodel.describe.orders import blocked as blocked
+    from tolmodel.errors import NoUsefulTolerance as NoUsefulTolerance
+    from tolmodel.errors import ToleranceWarning as ToleranceWarning
+    from tolmodel.formats import bf16 as bf16
+    from tolmodel.formats import fp16 as fp16
+    from tolmodel.formats import fp32 as fp32
+    from tolmodel.formats import fp64 as fp64
+    from tolmodel.formats import tf32 as tf32
+    from tolmodel.formats import ulp as ulp
+    from tolmodel.formats import ulp_distance as ulp_distance
+    from tolmodel.ops.sr_mean import draws_needed as draws_needed
+    from tolmodel.report.judgement import Audit as Audit
+    from tolmodel.report.tolerance import Tolerance as Tolerance
+else:
+    __all__ = ["__version__", *_HOMES]
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tolmodel' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
