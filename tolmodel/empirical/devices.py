@@ -29,10 +29,6 @@ class Device:
     target: torch.device
     gpus: tuple[str, ...] = ()
 
-    @classmethod
-    def emulating(cls, name: str, *gpus: str) -> "Device":
-        return cls(name, torch.device("cpu"), gpus)
-
     @property
     def is_cpu(self) -> bool:
         return self.target.type == "cpu"
@@ -51,6 +47,9 @@ class Device:
         return None
 
 
+CPU = Device("cpu", torch.device("cpu"))
+
+
 def as_device(value: Any) -> Device:
     """A torch device or its name, or the name of a GPU to emulate."""
     name = str(value).strip().lower()
@@ -62,7 +61,8 @@ def as_device(value: Any) -> Device:
     except ValueError:
         choices = suggestion(name, ["cpu", *ACCELERATORS, *GPUS])
         raise ValueError(f"devices holds {value!r}, which is not a device. {choices}") from None
-    return Device.emulating(f"{gpu} (emulated)", *(GPUS if gpu == "any" else [gpu]))
+    name, gpus = ("gpus", tuple(GPUS)) if gpu == "any" else (gpu, (gpu,))
+    return Device(f"{name} (emulated)", CPU.target, gpus)
 
 
 def storage(fmt: Format) -> torch.dtype:

@@ -19,6 +19,8 @@ _NATIVE: dict[Format, Any] = {
     fp32: np.float32,
     fp64: np.float64,
 }
+# A longer tree is added one subtree at a time, which bounds its temporary arrays.
+_SUBTREE = 2**20
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class Accumulator:
         return np.stack(sums, -1)
 
     def _tree(self, terms: Terms) -> Array:
+        if terms.shape[-1] > _SUBTREE:
+            parts = np.split(terms, range(_SUBTREE, terms.shape[-1], _SUBTREE), -1)
+            roots = [self._tree(part) if part.shape[-1] > 1 else part[..., 0] for part in parts]
+            return self._tree(np.stack(roots, -1))
         native = self._native(terms)
         level = terms if native is None else native
         while (count := level.shape[-1]) > 1:

@@ -1,6 +1,7 @@
 """What `verify` needs to know about a family of ops."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from tolmodel.describe.inputs import Distribution, Given, Input
 from tolmodel.describe.problem import Problem
 from tolmodel.empirical.arithmetic import cast, round_pair
-from tolmodel.empirical.devices import Device, borrowed_rng, host_array
+from tolmodel.empirical.devices import CPU, Device, as_device, borrowed_rng, host_array
 from tolmodel.formats import Array, Format, as_float64, fp64
 
 # Values in one batch: 32 MiB in float64, and an emulation holds about eight such arrays.
@@ -48,6 +49,7 @@ class Batch:
     unrounded: Operands = ()
     positions: NDArray[np.int64] | None = None
     source: Operands = ()
+    trial: int = 0
 
 
 @dataclass(frozen=True)
@@ -136,17 +138,33 @@ class Family(ABC):
 
     def references(self) -> list[Runner]:
         """The kernels that compute `expected`; none where it is the true result."""
-        reference = self.problem.reference
+        reference, dtypes = self.problem.reference, self.problem.dtypes
         if reference.kernel is None:
             return []
-        if reference.kind != "dtype":
-            return self.with_problem(kernel=reference.kernel).other_kernels()
-        fmt = self.problem.stated["reference"]
-        other = self.with_problem(kernel=reference.kernel, dtypes=(fmt,) * len(self.problem.dtypes))
-        return [
-            runner.after(lambda operands, _: tuple(cast(x, fmt) for x in operands))
-            for runner in other.kernels()
+        if reference.kind == "dtype":
+            dtypes = (self.problem.stated["reference"],) * len(dtypes)
+        problem = replace(self.problem, kernel=reference.kernel, dtypes=dtypes)
+        families = [
+            type(self)(problem, device, self.resources)
+            for device in self._reference_devices(reference.kernel.hardware)
         ]
+        if reference.kind != "dtype":
+            return [runner for family in families for runner in family.other_kernels()]
+        return [
+            runner.after(lambda operands, _: tuple(cast(x, dtypes[0]) for x in operands))
+            for family in families
+            for runner in family.kernels()
+        ]
+
+    def _reference_devices(self, hardware: str) -> list[Device]:
+        """A GPU's bias cancels against its own, so where the description allows, add the CPU."""
+        if hardware == "any":
+            return (
+                [self.device] if self.device.is_cpu and not self.device.gpus else [CPU, self.device]
+            )
+        if hardware == self.kernel.hardware:
+            return [self.device]
+        return [CPU if hardware == "cpu" else as_device(hardware)]
 
     def true_result(self, batch: Batch) -> tuple[Array, Array | float]:
         """`expected` and its remainder, for a reference that no kernel computes."""
@@ -158,8 +176,16 @@ class Family(ABC):
     def callers(self, kernel: Callback) -> Runner:
         """The caller's own kernel. It costs about what torch's does."""
 
+        latest: dict[int, Any] = {}
+
         def run(batch: Batch, rng: Generator) -> Array:
-            result = self.call(kernel, *self.arguments(batch, kernel), rng).reshape(-1)
+            # On given tensors, one call serves all the batches of a trial.
+            if batch.trial not in latest or not self.problem.has_tensors:
+                latest.clear()
+                latest[batch.trial] = self.call(
+                    kernel, *self.arguments(batch, kernel), rng
+                ).reshape(-1)
+            result = latest[batch.trial]
             return as_float64(result if batch.positions is None else result[batch.positions])
 
         return Runner("the caller's kernel", run, self.kernels()[0].element_seconds)
@@ -216,7 +242,7 @@ class Family(ABC):
     ) -> Batch:
         operands = tuple(map(rounded, unrounded, self.formats))
         kept = unrounded if self.problem.reference.kind == "unquantized" else ()
-        return Batch(operands, tuple(x.astype(np.float64) for x in kept), positions)
+        return Batch(operands, tuple(np.asarray(x, np.float64) for x in kept), positions)
 
 
 def sample(source: Input, shape: tuple[int, ...], rng: Generator) -> Array:
@@ -233,9 +259,16 @@ def rounded(values: NDArray[Any], fmt: Format) -> Array:
     return result
 
 
-def in_turn(count: int, size: int, rng: Generator) -> list[NDArray[np.int64]]:
-    """All of range(count) in random groups of `size`, each in its own order."""
-    return [np.sort(group) for group in np.split(rng.permutation(count), range(size, count, size))]
+def in_turn(count: int, size: int, rng: Generator) -> Iterator[NDArray[np.int64]]:
+    """All of range(count) in random groups of `size`, each in its own order.
+
+    Steps that share no factor with `count` visit it all, with no permutation held in memory.
+    """
+    first, step = int(rng.integers(count)), int(rng.integers(min(count, 2**20))) + 1
+    while math.gcd(step, count) > 1:
+        step += 1
+    for start in range(0, count, size):
+        yield np.sort((first + step * np.arange(start, min(start + size, count))) % count)
 
 
 def requires(kernel: Callback, count: int) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ _OVERRUN = 4
 # When the caller counts the trials, one of up to this many values is never sampled.
 _WHOLE_TRIAL_VALUES = 2**23
 _SAMPLE_SIZE = 2000
+# What comparing one element holds in memory, and takes.
+_COMPARISON_VALUES, _COMPARISON_SECONDS = 4, 1e-7
 
 
 class Plan(NamedTuple):
@@ -28,6 +30,12 @@ class Plan(NamedTuple):
     batch: int
     # How many small trials share one batch.
     together: int
+
+
+def affordable(runners: Sequence[Runner], seconds: float) -> list[Runner]:
+    """Without those of which one batch takes longer than `seconds`, unless all do."""
+    quick = [runner for runner in runners if runner.batch_seconds <= seconds]
+    return quick or sorted(runners, key=lambda runner: runner.batch_seconds)[:1]
 
 
 def plan(
@@ -49,13 +57,17 @@ def plan(
             f"{MAX_VALUES:,} fit in 1 GiB; verify the same description at a smaller size"
         )
     sizes = [least << shift for shift in range((outputs // least).bit_length())] + [outputs]
-    batch = max((size for size in sizes if family.values(size) <= BATCH_VALUES), default=least)
+
+    def load(size: int) -> int:
+        return max(family.values(size), _COMPARISON_VALUES * size)
+
+    batch = max((size for size in sizes if load(size) <= BATCH_VALUES), default=least)
 
     def together(count: int, size: int) -> int:
         """As many as fit, while each kernel still gets its turn."""
         if not (merge and family.independent) or family.problem.has_tensors:
             return 1
-        return max(min(BATCH_VALUES // family.values(size), count // FEWEST_TRIALS), 1)
+        return max(min(BATCH_VALUES // load(size), count // FEWEST_TRIALS), 1)
 
     def cost(count: int, size: int) -> float:
         groups = -(-count // together(count, size))
@@ -66,7 +78,7 @@ def plan(
             for side in (kernels, references)
             for runner in side
         )
-        return groups * batches * (family.seconds(held) + running)
+        return groups * batches * (family.seconds(held) + running + _COMPARISON_SECONDS * held)
 
     sized = trials is not None or elements is not None
     if elements is not None:
@@ -109,11 +121,13 @@ def comparisons(
     for turn, first in enumerate(range(0, plan.trials, together)):
         used = [kernels[turn % len(kernels)]]
         if references:
-            used.append(references[(turn + turn // len(kernels) + 1) % len(references)])
+            # The shift after each full cycle brings every pair of the two together.
+            cycle = math.lcm(len(kernels), len(references))
+            used.append(references[(turn + turn // cycle + 1) % len(references)])
         done, wanted = 0, min(together, plan.trials - first) * plan.elements
         batches = family.batches(wanted if together > 1 else min(wanted, plan.batch), rng)
         while done < wanted:
-            batch = next(batches)
+            batch = replace(next(batches), trial=first)
             actual = used[0].run(batch, rng)
             expected, rest = (
                 (used[1].run(batch, rng), 0) if references else family.true_result(batch)

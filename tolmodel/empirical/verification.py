@@ -14,7 +14,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.empirical.devices import ACCELERATORS, Device, as_device
 from tolmodel.empirical.families import FAMILIES
 from tolmodel.empirical.family import Callback, CannotRun, Family, Runner
-from tolmodel.empirical.trials import Tally, comparisons, plan
+from tolmodel.empirical.trials import Tally, affordable, comparisons, plan
 from tolmodel.formats import fp64
 from tolmodel.report.faults import CAUGHT, any_of
 from tolmodel.report.tolerance import Tolerance
@@ -97,7 +97,7 @@ def _on_device(request: Request, family: Family) -> DeviceResult:
     kernels = family.kernels() if request.kernel is None else [family.callers(request.kernel)]
     if not family.device.is_cpu and all(runner.emulated for runner in kernels):
         raise CannotRun("torch has no kernel of this description; its emulation runs on the CPU")
-    references = family.references()
+    kernels, references = affordable(kernels, _SECONDS), affordable(family.references(), _SECONDS)
     # The caller's kernel sees one trial at a time, as it would in the test.
     merge = request.kernel is None
     sizes = plan(family, kernels, references, _SECONDS, request.trials, request.elements, merge)

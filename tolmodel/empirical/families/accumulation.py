@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -162,8 +161,10 @@ class Accumulation(Family):
             changed = {key: "nearest" for key, value in roundings.items() if value == "stochastic"}
             return self.with_kernel(**changed).planted()
         if name == "narrow_accumulator":
-            narrow = self.problem.dtype if self.problem.dtype.precision >= 8 else kernel.out_dtype
-            order = "sequential" if kernel.order == "any" else kernel.order
-            faulty = replace(kernel, accum_dtype=narrow, reduce_dtype=narrow, order=order)
-            return self.with_problem(kernel=faulty).planted()
+            dtype = self.problem.dtype
+            return self.accumulating_in(dtype if dtype.precision >= 8 else kernel.out_dtype)
         return None
+
+    def accumulating_in(self, fmt: Format) -> Runner:
+        order = "sequential" if self.kernel.order == "any" else self.kernel.order
+        return self.with_kernel(accum_dtype=fmt, reduce_dtype=fmt, order=order).planted()

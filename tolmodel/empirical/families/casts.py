@@ -46,8 +46,7 @@ class Cast(Family):
         return self.arrays[0].size if self.problem.has_tensors else self.problem.numel
 
     def values(self, elements: int) -> int:
-        # The outputs, and the comparison's arrays of their size, outweigh the inputs.
-        return 4 * elements
+        return elements
 
     def batches(self, elements: int, rng: Generator) -> Iterator[Batch]:
         if self.problem.has_tensors:
@@ -77,12 +76,10 @@ class Cast(Family):
         chance = (values - below) / step
         if bits := dict(self.problem.parameters).get("random_bits"):
             chance = np.floor(chance * 2.0**bits) / 2.0**bits
-        low, high, chances = (
-            self.device.tensor(x[:, None], fp32) for x in (below, fmt.round(below + step), chance)
-        )
+        low, steps, chances = (self.device.tensor(x[:, None], fp32) for x in (below, step, chance))
         shape, source = (len(values), draws), generator(self.device, rng)
         uniform = torch.rand(shape, generator=source, dtype=torch.float32, device=low.device)
-        return torch.where(uniform < chances, high, low)
+        return uniform.lt_(chances).mul_(steps).add_(low)
 
     def kernels(self) -> list[Runner]:
         fmt = self.problem.dtype
@@ -132,7 +129,7 @@ class SrMean(Cast):
         return Sum(replace(self.problem, op="mean"), self.device, self.resources)
 
     def values(self, elements: int) -> int:
-        return elements * (self.problem["n"] + 4)
+        return elements * self.problem["n"]
 
     def seconds(self, elements: int) -> float:
         """The draws are the kernel's own work."""
@@ -173,7 +170,9 @@ class SrMean(Cast):
 
     def fault(self, name: str) -> Runner | None:
         if name in ("gain", "dropped_term", "narrow_accumulator"):
-            faulty = self._mean.fault(name)
+            mean = self._mean
+            narrow = name == "narrow_accumulator"
+            faulty = mean.accumulating_in(self.problem.dtype) if narrow else mean.fault(name)
             return faulty and self._after_draws(name, self._draws, faulty)
         if (single := super().fault(name)) is None:
             return None

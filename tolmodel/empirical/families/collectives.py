@@ -35,7 +35,7 @@ class Collective(Rows):
         return self.arrays[0].shape
 
     def values(self, elements: int) -> int:
-        return elements * (self.length + 4)
+        return elements * self.length
 
     def given_rows(self, rows: NDArray[np.int64]) -> list[NDArray[Any]]:
         return [np.stack([array.flat[rows] for array in self.arrays], -1)]

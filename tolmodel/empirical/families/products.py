@@ -35,8 +35,7 @@ class Product(Accumulation):
         kernel = self.kernel
         if (kernel.accum_dtype, kernel.accum_rounding) == (fp32, "nearest"):
             for gpu in self.device.gpus:
-                core = tensor_core(gpu, self.factor_format)
-                if core is not None and kernel.hardware in ("any", gpu):
+                if core := tensor_core(gpu, self.factor_format):
                     cores.setdefault(core, []).append(gpu)
         return cores
 

@@ -138,7 +138,7 @@ class Cumsum(Rows):
         return self.arrays[0].shape
 
     def values(self, elements: int) -> int:
-        # The outputs, and the comparison's arrays of their size, outweigh the inputs.
+        # A whole row of outputs is compared at once, which outweighs the inputs.
         return 4 * super().values(elements)
 
     def positions(self, rows: _Indices) -> _Indices:
