@@ -63,9 +63,15 @@ class Accumulation:
         one, peak = _chain(adder, plain, places, False, 0.0)
         each = math.ceil(level.span / level.part) - (0 if level.stores or level.core else 1)
         # The groups' means and variances differ, which widens and fattens the total.
-        spread = Error(variance=np.var(one.bias), fourth=3 * np.var(one.variance))
-        pooled = replace(one.map(np.mean), cap=np.max(one.cap) + np.ptp(one.bias)) + spread
-        error = pooled.repeated(roundings / each)
+        # The part of a mean that follows the group's sum, as truncation's does, follows the total.
+        spread = self.sums.spread(level.span)
+        surplus = np.clip(plain.sums[-1] - level.span * self.terms.mean, -4 * spread, 4 * spread)
+        slope = np.mean(one.bias * (surplus - surplus.mean())) / (np.var(surplus) or 1.0)
+        unlike = Error(variance=np.var(one.bias - slope * surplus), fourth=3 * np.var(one.variance))
+        pooled = replace(one.map(np.mean), cap=np.max(one.cap) + np.ptp(one.bias)) + unlike
+        surplus = paths.sums[-1] - paths.knots[-1] * self.terms.mean
+        surplus = np.sign(surplus) * np.maximum(np.abs(surplus) - paths.jump, 0)
+        error = pooled.repeated(roundings / each) + Error(bias=slope * surplus)
         if not self.sums.normal:
             beside = np.full_like(paths.jump, self.sums.spread(level.part))
             holder = adder.add(paths.jump, paths.jump, beside, level.span, each, 0).error
@@ -118,6 +124,11 @@ class _Adder:
             chance = owner.grids.inexact(step, dirty) * (1 - added.inexact)
             held = owner.spacing(level.format, before)
             climb = regridding(after, step, held, level.rounding, chance)
+            if owner.sums.terms.mean and level.rounding != "stochastic":
+                # Those bits shift the grid, so terms that all err alike then err otherwise.
+                alike = np.maximum(1 - 16 * added.error.variance / (step * step), 0)
+                shifted = alike * added.inexact * (held < step)
+                climb = replace(climb, doubt=shifted * step / 2)
             if count == 1:
                 error = replace(added.error + climb, cap=np.maximum(added.error.cap, climb.cap))
             else:

@@ -14,6 +14,8 @@ from tolmodel.model.law import ScenarioLaw
 _ATOL_PENALTY = 1.04
 # The answer has three digits, so neither search needs to do better than this.
 _PRECISION = 2e-3
+# A rate read from a few thousand scenarios varies by 5-15% with the choice of their points.
+_SAMPLED_SHARE = 0.75
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _GOLDEN_STEPS = 7
 
@@ -57,13 +59,16 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
     """The pair for an analysed problem, with the steps that lead from its law to the pair."""
     if analysis.pair is not None:
         return Fit(*analysis.pair, steps=())
-    law, rate = analysis.law, problem.element_rate
+    law, sampled = analysis.law, isinstance(analysis.law, ScenarioLaw)
+    rate = problem.element_rate * (_SAMPLED_SHARE if sampled else 1)
     floor, floor_name = rtol_floor(problem)
     atol, rtol = narrowest_pair(law, rate, floor)
     steps = [
         Step(
             "Share the flake rate among the elements",
-            f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {rate:.3g} each",
+            f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {problem.element_rate:.3g} each"
+            + f"; aim at {_SAMPLED_SHARE:.0%} of that, for the model's own sampling error"
+            * sampled,
         ),
         Step("The floor of rtol", f"{floor_name}: {floor:.3g}"),
         Step(

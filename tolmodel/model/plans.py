@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from tolmodel.describe.hardware import GPUS, PROMOTION_INTERVAL, TensorCore, tensor_core
 from tolmodel.describe.kernel import Kernel
@@ -127,7 +128,7 @@ def _ordered(whole: Level, order: Order) -> list[Level]:
             source=whole.source if part == whole.part else whole.format,
             unordered=order == "any",
         )
-        for part, span in zip(spans, spans[1:], strict=False)
+        for part, span in pairwise(spans)
     ]
 
 

@@ -14,7 +14,8 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
 from tolmodel.model.accumulation import Accumulation
-from tolmodel.model.cumulants import Error
+from tolmodel.model.cumulants import Error, envelope
+from tolmodel.model.equal_terms import constant_errors, is_deterministic
 from tolmodel.model.partial_sums import PartialSums
 from tolmodel.model.paths import SCENARIOS, weighted_paths
 from tolmodel.model.plans import Plan
@@ -27,6 +28,9 @@ Operand = tuple[Distribution, Format]
 # spread over this many binades; the last of these counts as zero.
 _NEAR, _CLOSE, _BINADES = 1 / 2, 1 / 16, 12
 _OPERAND_POINTS = 16384
+# The cumulants come from about a thousand cells, so their standard error is near 1.5%, and a
+# stretch of 1/32 of the additions can fall on the wrong side of a binade. This covers both.
+RESOLUTION = 0.04
 
 
 def check_range(operand: Operand, draws: int, rate: float, name: str = "an input") -> None:
@@ -93,6 +97,12 @@ class RandomSums(Sums):
             paths = self._paths.reversed() if variant == "reversed" else self._paths
             start = self._bias if variant == "from bias" else 0.0
             stages = self._accumulation.stages(plan, paths, last_is_cast=last_is_cast, start=start)
+            stages = [replace(stage, error=_widened(stage.error)) for stage in stages]
+            if plan and not self.terms.deviation and not np.any(start) and is_deterministic(plan):
+                term = self.terms.mean * self.unit
+                errors = constant_errors(term, self.n, plan, last_is_cast=last_is_cast)
+                exact = envelope(*(Error(bias=error / self.unit) for error in errors))
+                stages = [replace(s, error=exact if s is stages[-1] else Error()) for s in stages]
             self._stages[key] = [
                 replace(stage, error=stage.error.map(self._pick), peak=self._pick(stage.peak))
                 for stage in stages
@@ -131,6 +141,11 @@ class RandomSums(Sums):
             fourth=3 * 8 * variance**2 / self.n * (self.n > len(self._paths.knots)),
             cap=largest * np.sqrt(self.n * self.squares) + 3 * np.sqrt(self.n * absolute),
         )
+
+
+def _widened(error: Error) -> Error:
+    variance = error.variance * (1 + RESOLUTION) ** 2
+    return replace(error, variance=variance, doubt=error.doubt + RESOLUTION * np.abs(error.bias))
 
 
 class _Shift:
