@@ -94,7 +94,7 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
     kernel = problem.kernel
     yield "dtype", " and ".join(dict.fromkeys(map(str, problem.dtypes))), _dtype_meaning(problem)
     for name, value in problem.parameters:
-        if value is not None:
+        if value is not None and (name != "dim" or problem.has_tensors):
             meaning = _n_meaning(problem.op) if name == "n" else (_SIZES | _OPTIONS).get(name, "")
             yield name, _plain(value), meaning
     yield "inputs", ", ".join(map(repr, problem.inputs)) or "any", _inputs_meaning(problem)
