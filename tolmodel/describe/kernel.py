@@ -9,7 +9,6 @@ from tolmodel.describe.hardware import as_hardware
 from tolmodel.describe.orders import Order, as_order
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format, Rounding, as_format, fp32, tf32
-from tolmodel.formats.catalogue import e8m0
 
 Parser = Callable[[Any, str], Any]
 
@@ -54,10 +53,8 @@ class Reference:
 
 def value_format(value: Any, argument: str) -> Format:
     fmt = as_format(value, argument)
-    if fmt == e8m0:
-        raise ValueError(
-            f"{argument}={fmt} holds scales, with no sign or zero; it cannot hold data"
-        )
+    if fmt.name.endswith("fnu"):
+        raise ValueError(f"{argument}={fmt} holds scales, with no sign; it cannot hold data")
     return fmt
 
 

@@ -1,6 +1,6 @@
 """The one currency of the engine: a rounding error summarised by its cumulants."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -32,11 +32,10 @@ class Error:
 
     def map(self, function: Any, *others: "Error") -> "Error":
         """Apply a function field by field."""
-        errors = (self, *others)
-        return Error(*(function(*(getattr(e, f.name) for e in errors)) for f in fields(self)))
+        return Error(*map(function, *(vars(error).values() for error in (self, *others))))
 
     def __add__(self, other: "Error") -> "Error":
-        return self.map(np.add, other)
+        return self.map(_add, other)
 
     def __neg__(self) -> "Error":
         return replace(self, bias=-self.bias, third=-self.third)
@@ -59,8 +58,17 @@ class Error:
         return envelope(self, Error())
 
 
+def _add(a: Any, b: Any) -> Any:
+    """Most fields are a plain zero most of the time, and adding one would copy an array."""
+    if type(b) is float and not b:
+        return a
+    return b if type(a) is float and not a else a + b
+
+
 def envelope(*errors: Error) -> Error:
     """An error that covers each of several kernels, scenario by scenario."""
+    if len(errors) == 1:
+        return errors[0]
     low = reduce(np.minimum, (error.bias - error.doubt for error in errors))
     high = reduce(np.maximum, (error.bias + error.doubt for error in errors))
     third = reduce(lambda a, b: np.where(abs(a) > abs(b), a, b), (e.third for e in errors))

@@ -16,7 +16,7 @@ def constant_errors(term: float, n: int, plan: Plan, *, last_is_cast: bool) -> l
 
     @cache
     def by_plan(length: int, depth: int) -> Fraction:
-        """The value that the level at `depth` holds for `length` terms, before its last rounding."""
+        """The sum of `length` terms by the level at `depth`, before its last rounding."""
         level = plan[depth]
 
         def part(size: int) -> Fraction:
@@ -53,7 +53,7 @@ def _spacing(x: Fraction, level: Level) -> Fraction:
 
 
 def _chain(part: Fraction, count: int, level: Level) -> Fraction:
-    """Equal parts added in sequence. Within a binade the increment settles, so it is skipped over."""
+    """Equal parts added in sequence. The increment settles in each binade, which is skipped."""
     if count == 1:
         return part
     total, left, previous = _rounded(part, level), count - 2, None

@@ -1,8 +1,11 @@
 """The narrowest pair that keeps an error law's failure rate within a budget."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
+
+import numpy as np
 
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
@@ -101,19 +104,22 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
     if isinstance(law, ScenarioLaw):
         law, dropped = law.without_negligible(rate * _PRECISION)
         rate -= dropped
-    pairs = {floor: smallest_atol(law, rate, floor, guess=floor * magnitude or 1.0)}
-    at_floor = pairs[floor]
+    at_floor = smallest_atol(law, rate, floor, guess=floor * magnitude or 1.0)
     if at_floor <= _PRECISION * floor * magnitude or not magnitude:
         return at_floor, floor
+    # Beyond this, rtol alone would cost as much as the pair at the floor.
+    widest = floor + _ATOL_PENALTY * at_floor / magnitude
+    rough = _relevant(law, at_floor, floor, widest)
+    pairs = {floor: at_floor}
 
     def cost(rtol: float) -> float:
         if rtol not in pairs:
             nearest = min(pairs, key=lambda tried: abs(tried - rtol))
-            pairs[rtol] = smallest_atol(law, rate, rtol, guess=pairs[nearest] or at_floor)
+            pairs[rtol] = smallest_atol(rough, rate, rtol, guess=pairs[nearest] or at_floor)
         return _ATOL_PENALTY * pairs[rtol] + rtol * magnitude
 
-    # Golden-section search, up to where rtol alone would cost as much as the pair at the floor.
-    low, high = floor, floor + _ATOL_PENALTY * at_floor / magnitude
+    # Golden-section search.
+    low, high = floor, widest
     left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
     for _ in range(_GOLDEN_STEPS):
         if cost(left) < cost(right):
@@ -123,25 +129,41 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
             low, left = left, right
             right = low + _GOLDEN * (high - low)
     best = min(pairs, key=cost)
-    if pairs[best] < best * magnitude / 4:
-        # Close to a pure rtol, which the search only approaches.
-        cost(best + pairs[best] / magnitude * _ATOL_PENALTY)
-        best = min(pairs, key=cost)
-    return pairs[best], best
+    found = [(at_floor, floor), (smallest_atol(law, rate, best, pairs[best] or at_floor), best)]
+    if pairs[best] < best * magnitude / 4 and law.failure_rate(0, widest) <= rate:
+        # A pure rtol, which the search only approaches.
+        alone = _smallest(lambda extra: law.failure_rate(0, floor + extra), rate, widest - floor)
+        found.append((0.0, floor + alone))
+    return min(found, key=lambda pair: _ATOL_PENALTY * pair[0] + pair[1] * magnitude)
+
+
+def _relevant(law: ErrorLaw, atol: float, floor: float, widest: float) -> ErrorLaw:
+    """The scenarios that decide the search for rtol. The final atol comes from all of them."""
+    if not isinstance(law, ScenarioLaw):
+        return law
+    shares = np.zeros_like(law.weight)
+    for atol_share, rtol_share in ((1, 0), (0.6, 0.25), (0.25, 0.5), (0, 0.9)):
+        failing = law.weight * law.chances(atol * atol_share, floor + rtol_share * (widest - floor))
+        shares += failing / (failing.sum() or 1.0)
+    order = np.argsort(shares)
+    return law.only(order[np.cumsum(shares[order]) >= 0.01 * min(shares.sum(), 1)])
 
 
 def smallest_atol(law: ErrorLaw, rate: float, rtol: float, guess: float) -> float:
     """The least atol at which the law fails at most at `rate`, never below the true one."""
+    return _smallest(lambda atol: law.failure_rate(atol, rtol), rate, guess)
 
-    def surplus(atol: float) -> float:
+
+def _smallest(failure_rate: Callable[[float], float], rate: float, guess: float) -> float:
+    def surplus(x: float) -> float:
         """The logarithm of the rate over its budget: nearly straight, so secants work well."""
-        return math.log(max(law.failure_rate(atol, rtol) / rate, 1e-30))
+        return math.log(max(failure_rate(x) / rate, 1e-30))
 
     low, high = 0.0, guess
     at_low = surplus(low)
     if at_low <= 0:
         return 0.0
-    growth = 1.3
+    growth = 1.2
     while (at_high := surplus(high)) > 0:
         low, at_low, high, growth = high, at_high, high * growth, min(growth**2, 1e6)
         if not math.isfinite(high):

@@ -59,18 +59,19 @@ class ScenarioLaw:
         order = np.argsort(self.weight)
         dropped = np.cumsum(self.weight[order])
         count = min(int(np.searchsorted(dropped, rate)), len(order) - 1)
+        return self.only(order[count:]), float(dropped[count - 1]) if count else 0.0
 
+    def only(self, rows: Any) -> "ScenarioLaw":
         def kept(field: Any) -> Any:
-            return field[order[count:]] if np.ndim(field) else field
+            return field[rows] if np.ndim(field) else field
 
-        lighter = replace(
+        return replace(
             self,
             weight=kept(self.weight),
             value=kept(self.value),
             error=self.error.map(kept),
             edge=kept(self.edge),
         )
-        return lighter, float(dropped[count - 1]) if count else 0.0
 
     @cached_property
     def _comparison(self) -> "_Comparison":
@@ -121,6 +122,10 @@ class _Comparison:
             if cast.rounding == "truncate":
                 outward = outward - sign * step / 2
         self.means = np.stack(np.broadcast_arrays(outward + error.doubt, error.doubt - outward))
+        # Where the two directions hardly differ, the worse one is worked out for both.
+        self.directions = 1
+        if np.all(np.abs(outward) <= 1e-3 * self.tail.deviation * (error.variance > 0)):
+            self.means, self.directions = self.means.max(axis=0, keepdims=True), 2
 
         self.same_grid = len(casts) == 2 and casts[0][0].format == casts[1][0].format
         if self.same_grid:
@@ -151,4 +156,5 @@ class _Comparison:
             far = np.minimum((np.maximum(-start, 0) + 2 * excess) / self.ramp, 1)
             on_ramp = on_ramp * far**self.stochastic / 2
             passes = passes * far
-        return np.minimum((self.edge * passes + (1 - self.edge) * on_ramp).sum(axis=0), 1)
+        either = (on_ramp + self.edge * (passes - on_ramp)).sum(axis=0) * self.directions
+        return np.minimum(either, 1)

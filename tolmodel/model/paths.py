@@ -6,7 +6,9 @@ drawn much more often than they occur, and weighted back (importance sampling).
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -104,13 +106,18 @@ def _shapes(form: Array, total: Array) -> tuple[Array, Array]:
 
 def _tilted(strengths: Array) -> Array:
     """The total and the leading shape on an even lattice, and the lesser shapes tilted."""
-    total = sampling.stretched_scores((np.arange(SCENARIOS) + 0.5) / SCENARIOS)[0]
-    leading = sampling.stretched_scores(sampling.even(SCENARIOS))[0]
-    lesser = sampling.noise(len(strengths), SCENARIOS, stream=3).copy()
-    for row in range(min(len(strengths), 3)):
+    lattice, lesser, tilt = _draws(len(strengths))
+    return np.vstack([lattice, lesser * (1 / np.sqrt(1 - strengths[:, None] * _TILTS))[:, tilt]])
+
+
+@lru_cache(maxsize=8)
+def _draws(shapes: int) -> tuple[Array, Array, Any]:
+    shares = np.stack([(np.arange(SCENARIOS) + 0.5) / SCENARIOS, sampling.even(SCENARIOS)])
+    lesser = sampling.noise(shapes, SCENARIOS, stream=3).copy()
+    for row in range(min(shapes, 3)):
         lesser[row] = ndtri(sampling.even(SCENARIOS, row + 2))
-    tilt = _TILTS[(sampling.even(SCENARIOS, 1) * len(_TILTS)).astype(int)]
-    return np.vstack([total, leading, lesser / np.sqrt(1 - strengths[:, None] * tilt)])
+    tilt = (sampling.even(SCENARIOS, 1) * len(_TILTS)).astype(int)
+    return sampling.stretched_scores(shares), lesser, tilt
 
 
 def _tilted_ratio(shapes: Array, strengths: Array) -> Array:

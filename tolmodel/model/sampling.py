@@ -1,6 +1,6 @@
 """Fixed, evenly spread points, so that the model is deterministic and touches no random state."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from scipy.special import ndtr
@@ -18,14 +18,12 @@ def even(count: int, dimension: int = 0) -> Array:
     return (0.5 + np.arange(1, count + 1) * _STRIDES[dimension]) % 1
 
 
-def stretched_scores(share: Array) -> tuple[Array, Array]:
-    """Scores from -REACH to REACH for shares in (0, 1), and their density in that draw.
+def stretched_scores(share: Array) -> Array:
+    """Scores from -REACH to REACH for shares in (0, 1).
 
     They are densest near zero, where most of the chance lies.
     """
-    limit = np.arcsinh(REACH)
-    z = np.sinh(limit * (2 * share - 1))
-    return z, stretched_density(z)
+    return np.sinh(np.arcsinh(REACH) * (2 * share - 1))
 
 
 def stretched_density(z: Array) -> Array:
@@ -41,7 +39,7 @@ def mass_between(scores: Array) -> Array:
     return np.where(scores[:-1] >= 0, -np.diff(ndtr(-scores)), np.diff(ndtr(scores)))
 
 
-@cache
+@lru_cache(maxsize=32)
 def noise(rows: int, count: int, stream: int) -> Array:
     """Standard normal draws. The second half of each row mirrors the first, so means cancel."""
     half = np.random.default_rng(stream).standard_normal((rows, count // 2))

@@ -141,7 +141,7 @@ def _listed(distribution: Distribution, fmt: Format, most: int) -> Terms | None:
 
 def _celled(distribution: Distribution, fmt: Format, cells: int, per_binade: int) -> Terms:
     low, high, small = _extent(distribution, fmt)
-    by_quantile = distribution.at_score(stretched_scores(np.linspace(0, 1, cells + 1))[0])
+    by_quantile = distribution.at_score(stretched_scores(np.linspace(0, 1, cells + 1)))
     by_binade = small * 2 ** np.arange(0, _DEPTH, 1 / per_binade)
     edges = np.unique(np.clip(np.concatenate([by_quantile, by_binade, -by_binade]), low, high))
     mass = mass_between(distribution.score(edges))
