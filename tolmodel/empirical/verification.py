@@ -152,7 +152,7 @@ def _judge(
     try:
         sizes = plan(family, [faulty], references, _FAULT_SECONDS)
     except CannotRun:
-        return None, "not run: emulating it would take too long"
+        return None, "not run: it would take too long"
     # The chance for one element at which a run catches the fault just often enough.
     needed = -math.expm1(math.log1p(-CAUGHT) / family.outputs)
     whole = family.problem.has_tensors and sizes.elements == family.outputs

@@ -40,12 +40,6 @@ class Collective(Rows):
     def given_rows(self, rows: NDArray[np.int64]) -> list[NDArray[Any]]:
         return [np.stack([array.flat[rows] for array in self.arrays], -1)]
 
-    def draw(self, shapes: Sequence[tuple[int, ...]], rng: np.random.Generator) -> Batch:
-        if len(self.problem.inputs) == 1:
-            return super().draw(shapes, rng)
-        ranks_drawn = super().draw([shape[:1] for shape in shapes], rng)
-        return self.batch([np.stack(ranks_drawn.unrounded or ranks_drawn.operands, -1)])
-
     @cached_property
     def _local(self) -> ranks.LocalRanks:
         return self.resources.enter_context(ranks.LocalRanks())
@@ -80,6 +74,9 @@ class Collective(Rows):
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         """One tensor for each rank; a kernel of one argument gets them stacked on a last axis."""
         if self.problem.has_tensors:
+            stated = self.problem.stated["inputs"]
+            if len(stated) == 1 and not requires(kernel, self.length):
+                return [self.whole(stated[0], self.problem.dtype)], self.row_shape
             parts = [self.whole(given, self.problem.dtype) for given in self.problem.inputs]
         else:
             parts = list(self.device.tensor(batch.operands[0].T.copy(), self.problem.dtype))

@@ -43,7 +43,7 @@ class Matmul(Product):
 
     @property
     def after_cast(self) -> bool | None:
-        return dict(self.problem.parameters).get("bias_after_cast") if self.has_bias else False
+        return self.kernel.bias_after_cast if self.has_bias else False
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -183,24 +183,12 @@ class Matmul(Product):
 
         return {name: unfused} if self.kernel.rounding == "nearest" else {}
 
-    def with_bias_after_cast(self, value: bool | None) -> "Matmul":
-        parameters = dict(self.problem.parameters) | {"bias_after_cast": value}
-        return self.with_problem(parameters=tuple(parameters.items()))
-
     def kernels(self) -> list[Runner]:
         if self.after_cast is None:
-            both = (self.with_bias_after_cast(value).kernels() for value in (False, True))
+            both = (self.with_kernel(bias_after_cast=value).kernels() for value in (False, True))
             return [runner for pair in itertools.zip_longest(*both) for runner in pair if runner]
         suffix = ", then the bias" if self.after_cast else ""
         return [replace(runner, name=runner.name + suffix) for runner in super().kernels()]
-
-    def references(self) -> list[Runner]:
-        parameters = dict(self.problem.parameters)
-        after_cast = {
-            "other": parameters.get("reference_bias_after_cast", self.after_cast),
-            "dtype": False,
-        }.get(self.problem.reference.kind, self.after_cast)
-        return super(Matmul, self.with_bias_after_cast(after_cast)).references()
 
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         if self.problem.has_tensors:

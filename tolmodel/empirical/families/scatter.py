@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from numpy.typing import NDArray
 
 from tolmodel.empirical.families.accumulation import TorchOp
 from tolmodel.empirical.families.sums import Rows
-from tolmodel.empirical.family import Batch, Callback, requires
+from tolmodel.empirical.family import Batch, Callback, Runner, requires
 
 
 class Scatter(Rows):
@@ -32,13 +33,39 @@ class Scatter(Rows):
         if self.index is None:
             return super().result_shape
         shape = list(self.arrays[0].shape if self.problem.op == "index_add" else self.index.shape)
-        shape[self.axes[0]] = int(self.index.max(initial=-1)) + 1
+        shape[self.axis] = int(self.index.max(initial=-1)) + 1
         return tuple(shape)
+
+    @cached_property
+    def _destinations(self) -> NDArray[np.int64]:
+        """Those that receive something: along the axis for index_add, else in the whole result."""
+        return np.unique(self._sorted_index[0])
+
+    @property
+    def _filled_shape(self) -> tuple[int, ...]:
+        if self.problem.op == "scatter_add":
+            return self._destinations.shape
+        shape = list(self.result_shape)
+        shape[self.axis] = len(self._destinations)
+        return tuple(shape)
+
+    @property
+    def outputs(self) -> int:
+        return super().outputs if self.index is None else math.prod(self._filled_shape)
+
+    def positions(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self.index is None:
+            return rows
+        if self.problem.op == "scatter_add":
+            return self._destinations[rows]
+        place = list(np.unravel_index(rows, self._filled_shape))
+        place[self.axis] = self._destinations[place[self.axis]]
+        return np.ravel_multi_index(tuple(place), self.result_shape)
 
     def given_rows(self, rows: NDArray[np.int64]) -> list[NDArray[Any]]:
         if self.index is None:
             return super().given_rows(rows)
-        source, axis = self.arrays[0], self.axes[0]
+        source, axis, rows = self.arrays[0], self.axis, self.positions(rows)
         place = list(np.unravel_index(rows, self.result_shape))
         keys, order = self._sorted_index
         wanted = place[axis] if self.problem.op == "index_add" else rows
@@ -56,8 +83,8 @@ class Scatter(Rows):
             keys, along = self.index, np.arange(self.index.size)
         else:
             place: list[Any] = list(np.indices(self.index.shape, sparse=True))
-            along = np.broadcast_to(place[self.axes[0]], self.index.shape).reshape(-1)
-            place[self.axes[0]] = self.index
+            along = np.broadcast_to(place[self.axis], self.index.shape).reshape(-1)
+            place[self.axis] = self.index
             keys = np.ravel_multi_index(tuple(place), self.result_shape).reshape(-1)
         order = np.argsort(keys, kind="stable")
         return keys[order], along[order]
@@ -69,6 +96,22 @@ class Scatter(Rows):
 
         return {f"torch.{self.problem.op}": scatter}
 
+    def kernels(self) -> list[Runner]:
+        """With emulated orders beside torch's op: on a CPU that may add wider than atomics do."""
+        return super(Scatter, self.with_kernel(torch_allowance=False)).kernels()
+
+    def call(
+        self, kernel: Callback, tensors: list[torch.Tensor], shape: Sequence[int], rng: Generator
+    ) -> Any:
+        """The caller's destination may reach beyond the last index."""
+
+        def trimmed(*arguments: torch.Tensor) -> Any:
+            result = kernel(*arguments)
+            fits = self.index is not None and getattr(result, "ndim", None) == len(shape)
+            return result[tuple(map(slice, shape))] if fits else result
+
+        return super().call(trimmed, tensors, shape, rng)
+
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         """A kernel of two arguments gets (index, source); a kernel of one, the source alone."""
         (source,), shape = super().arguments(batch, kernel)
@@ -76,7 +119,7 @@ class Scatter(Rows):
             return [source], shape
         if self.index is not None:
             return [torch.tensor(self.index, device=source.device), source], shape
-        rows = source.movedim(self.axes[0], -1) if self.problem.has_tensors else source
+        rows = source.movedim(self.axis, -1) if self.problem.has_tensors else source
         return list(_flattened(rows.reshape(-1, self.length))), (math.prod(shape),)
 
 

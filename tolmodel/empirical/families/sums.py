@@ -38,18 +38,16 @@ class Rows(Accumulation):
 
     @cached_property
     def views(self) -> list[NDArray[Any]]:
-        """The given tensors, with the reduced axes last."""
-        arrays = np.broadcast_arrays(*map(np.atleast_1d, self.arrays))
-        return [np.moveaxis(x, self.axes, range(-len(self.axes), 0)) for x in arrays]
+        """The given tensors, with the reduced axis last."""
+        return [np.moveaxis(np.atleast_1d(x), self.axis, -1) for x in self.arrays]
 
     @property
-    def axes(self) -> list[int]:
-        dim = self.problem["dim"]
-        return list(range(self.arrays[0].ndim)) if dim is None else np.atleast_1d(dim).tolist()
+    def axis(self) -> int:
+        return self.problem["dim"]
 
     @property
     def row_shape(self) -> tuple[int, ...]:
-        return self.views[0].shape[: -len(self.axes)]
+        return self.views[0].shape[:-1]
 
     @property
     def result_shape(self) -> tuple[int, ...]:
@@ -57,7 +55,7 @@ class Rows(Accumulation):
 
     def given_rows(self, rows: _Indices) -> list[NDArray[Any]]:
         index = np.unravel_index(rows, (1, *self.row_shape))
-        return [view[None][index].reshape(len(rows), -1) for view in self.views]
+        return [view[None][index] for view in self.views]
 
     def positions(self, rows: _Indices) -> _Indices:
         return rows
@@ -83,7 +81,8 @@ class Rows(Accumulation):
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         dtypes = self.problem.dtypes
         if self.problem.has_tensors:
-            return list(map(self.whole, self.problem.inputs, dtypes)), self.result_shape
+            # As the caller laid them out, before several reduced axes were merged into one.
+            return list(map(self.whole, self.problem.stated["inputs"], dtypes)), self.result_shape
         shape = batch.operands[0].shape
         tensors = list(map(self.device.tensor, batch.operands, dtypes))
         return tensors, shape if self.problem.op == "cumsum" else shape[:1]
@@ -135,14 +134,14 @@ class Cumsum(Rows):
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        return self.arrays[0].shape
+        return self.arrays[0].shape or (1,)
 
     def values(self, elements: int) -> int:
         # A whole row of outputs is compared at once, which outweighs the inputs.
         return 4 * super().values(elements)
 
     def positions(self, rows: _Indices) -> _Indices:
-        stride = math.prod(self.result_shape[self.axes[0] % len(self.result_shape) + 1 :])
+        stride = math.prod(self.result_shape[self.axis % len(self.result_shape) + 1 :])
         starts = rows // stride * stride * self.length + rows % stride
         return (starts[:, None] + stride * np.arange(self.length)).reshape(-1)
 
