@@ -1,4 +1,7 @@
-"""Test tolerances for low-precision kernels, derived from a model of rounding."""
+"""Test tolerances for low-precision kernels, derived from a model of rounding.
+
+PYTEST_DONT_REWRITE: else pytest warns when the package was imported before it started.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from tolmodel import ops
+from tolmodel.checks.tensor_audit import audit_tensor
 from tolmodel.describe import values
 from tolmodel.describe.orders import Blocked
 from tolmodel.empirical import require_torch
@@ -110,6 +111,8 @@ def audit(
     *,
     atol: float,
     rtol: float,
+    expected: Any = None,
+    before: Any = None,
     **description: Unpack[_Description],
 ) -> Audit:
     """Judge an existing pair: how often it flakes, which faults it misses, what to use instead.
@@ -118,9 +121,25 @@ def audit(
     often than `flake_rate`. The rate found is exact for "sr_mean", and else an upper estimate.
 
         print(audit("sum", "float32", n=2**20, numel=1, atol=1e-6, rtol=1e-5).explain())
+
+    With no op, `expected` alone shows whether zeros, a constant, the wrong sign or a 1% gain would
+    pass; `before`, the values before the op, adds an unchanged output. The flake rate is then None.
+
+        print(audit(atol=1e-2, rtol=1e-2, expected=reference).explain())
     """
+    if expected is not None:
+        given = {"op": op, "dtype": dtype, **description}
+        if mixed := [name for name, value in given.items() if value is not None]:
+            raise TypeError(
+                f"audit takes either an op and its description or expected=, not both; got "
+                f"expected and {', '.join(mixed)}. An op takes the test's tensors as inputs=."
+            )
+        atol, rtol = values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol")
+        return audit_tensor(atol, rtol, expected, before)
+    if before is not None:
+        raise TypeError("audit takes before= only with expected=, the values after the op")
     if op is None:
-        raise TypeError("audit needs op, the name of the operation under test")
+        raise TypeError("audit needs op, the name of the operation under test, or expected=")
     return _solve(op, dtype, description).audit(atol=atol, rtol=rtol)
 
 

@@ -32,17 +32,19 @@ class Audit:
     exact: bool = False
     recommended: Tolerance | None = None
     notes: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
 
     @property
-    def flaky(self) -> bool:
-        """Whether a correct kernel may fail more often than the accepted flake rate."""
+    def flaky(self) -> bool | None:
+        """Whether a correct kernel may fail more often than accepted; None with no op."""
         if self.flake_rate is None or self.recommended is None:
-            return False
+            return None
         return self.flake_rate > self.recommended.flake_rate
 
     @property
     def passed(self) -> bool:
-        return not self.flaky
+        """Not flaky; with no op, where that is unknown, no fault missed."""
+        return not (self.missed if self.flaky is None else self.flaky)
 
     @property
     def caught(self) -> tuple[str, ...]:
@@ -81,6 +83,7 @@ class Audit:
             "missed": list(self.missed),
             "catch_rates": dict(self.catch_rates),
             "notes": list(self.notes),
+            "advice": list(self.advice),
             "recommended": self.recommended and self.recommended.to_dict(),
             "version": __version__,
         }
@@ -102,6 +105,7 @@ class Audit:
         findings = joint.join(filter(None, [verdict, self._gaps()]))
         headline = f"{pair(self.atol, self.rtol)} {findings}"
         lead, sections = list(self.notes), [faults.section(self.catch_rates)]
+        sections.append(Section("Advice", [("", sentence) for sentence in self.advice]))
         if (tol := self.recommended) is not None:
             problem = tol.problem
             lead[:0] = [

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tolmodel import _issued
 from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Analysis, Basis, ErrorLaw, Step
 from tolmodel.model.fit import Fit
-from tolmodel.report import faults, justification
+from tolmodel.report import faults, justification, rules
 from tolmodel.report.judgement import Audit
 from tolmodel.report.layout import pair
 
@@ -26,13 +27,13 @@ class Tolerance:
     analysis: Analysis
     fit: Fit
 
-    @property
+    @cached_property
     def atol(self) -> float:
         return float(self.fit.atol)
 
-    @property
+    @cached_property
     def rtol(self) -> float:
-        return float(self.fit.rtol)
+        return _issued.own(self, self.fit.rtol)
 
     @property
     def flake_rate(self) -> float:
@@ -97,6 +98,23 @@ class Tolerance:
             rate = min(rate, self.flake_rate)
         rates = faults.catch_rates(self._faults, numel, atol, rtol)
         return Audit(atol, rtol, rates, float(rate), exact, recommended=self)
+
+    def larger_of(self) -> rules.LargerOf:
+        """A pair with the same promise for `|actual - expected| <= max(atol, rtol * |expected|)`."""
+        return self._larger_of
+
+    @cached_property
+    def _larger_of(self) -> rules.LargerOf:
+        return rules.larger_of(self)
+
+    def for_approx(self) -> dict[str, float]:
+        """Keywords for `actual == pytest.approx(expected, **tol.for_approx())`."""
+        return {"rel": self._larger_of.rtol, "abs": self._larger_of.atol}
+
+    def for_isclose(self) -> dict[str, float]:
+        """Keywords for `math.isclose(actual, expected, **tol.for_isclose())`."""
+        # isclose scales by the larger of the two sides, which only widens the band.
+        return {"rel_tol": self._larger_of.rtol, "abs_tol": self._larger_of.atol}
 
     def explain(self) -> str:
         """The answer, its assumptions, the steps that lead to it, and the faults that it sees."""

@@ -1,0 +1,1 @@
+"""Checks on the tensors of a running test."""

@@ -1,0 +1,103 @@
+"""The same promise under the rule `|actual - expected| <= max(atol, rtol * |expected|)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tolmodel.model.fit import comparison_margin, round_up, rtol_floor, smallest_atol
+from tolmodel.model.law import ScenarioLaw
+
+if TYPE_CHECKING:
+    from tolmodel.report.tolerance import Tolerance
+
+# rtol is tried at this many distances above its floor, evenly in their logarithm.
+_TRIES = 24
+# The answer has three digits: nearer to the floor than this share is on it.
+_PRECISION = 2e-3
+# As in the main fit, atol counts this much extra, so that rtol is preferred where both serve.
+_ATOL_SURCHARGE = 0.04
+
+
+@dataclass(frozen=True)
+class LargerOf:
+    """A pair for `|actual - expected| <= max(atol, rtol * |expected|)`. Unpacks as a Tolerance."""
+
+    atol: float
+    rtol: float
+
+    def keys(self) -> tuple[str, str]:
+        return "atol", "rtol"
+
+    def __getitem__(self, key: str) -> float:
+        return {"atol": self.atol, "rtol": self.rtol}[key]
+
+    def __iter__(self) -> Iterator[float]:
+        return iter((self.atol, self.rtol))
+
+
+def larger_of(tol: Tolerance) -> LargerOf:
+    problem, law = tol.problem, tol.analysis.law
+    if problem.op == "ulp":
+        # ulps steps at the larger of scale and |expected|: the budget is a maximum already.
+        return LargerOf(*tol)
+    if problem.op in ("cast", "sr_mean") and not problem.inputs:
+        # rtol alone covers every normal value. Below them, the old band is at most this.
+        kernels = filter(None, (problem.kernel, problem.reference.kernel))
+        formats = [problem.dtype, *(f for k in kernels for f in (k.accum_dtype, k.out_dtype))]
+        normal = max(fmt.smallest_normal for fmt in formats) * (problem.op == "sr_mean")
+        return LargerOf(round_up(tol.atol + tol.rtol * normal), tol.rtol)
+    converted = _converted(*tol, law.mean_magnitude)
+    if not isinstance(law, ScenarioLaw) or tol.analysis.pair or not law.mean_magnitude:
+        return converted
+    return _fitted(tol, law, converted)
+
+
+def _converted(atol: float, rtol: float, magnitude: float) -> LargerOf:
+    """A band that holds the old one everywhere, whatever the law.
+
+    For any x0 > 0, atol + rtol x is at most atol + rtol x0 below x0, and at most
+    (rtol + atol / x0) x above it. x0 = sqrt(atol * magnitude / rtol) makes the sum of the two
+    new terms least at `magnitude`, where it is at most twice the old band.
+    """
+    if not atol or not rtol:
+        return LargerOf(atol, rtol)
+    x0 = math.sqrt(atol / rtol) * math.sqrt(magnitude) or atol / rtol
+    return LargerOf(round_up(atol + rtol * x0), round_up(rtol + atol / x0))
+
+
+def _fitted(tol: Tolerance, law: ScenarioLaw, converted: LargerOf) -> LargerOf:
+    """The pair of least mean band that the law allows."""
+    rate, margin = tol.problem.element_rate, comparison_margin(tol.problem)
+    floor, _ = rtol_floor(tol.problem)
+    light, dropped = law.without_negligible(rate * _PRECISION)
+
+    def cost(pair: LargerOf) -> float:
+        band = np.maximum(pair.atol, pair.rtol * np.abs(law.value))
+        return float(law.weight @ band / law.weight.sum()) + _ATOL_SURCHARGE * pair.atol
+
+    # Beyond this, rtol alone costs more than the converted pair.
+    highest = max(cost(converted) / law.mean_magnitude - floor, floor)
+    pairs, atol = [converted], converted.atol or floor * law.mean_magnitude
+    for rtol in floor + np.append(0, np.geomspace(floor * _PRECISION, highest, _TRIES)):
+        atol = smallest_atol(_BothTerms(light, rtol), rate - dropped, rtol, guess=atol)
+        pairs.append(LargerOf(round_up(atol * margin), round_up(rtol * margin)))
+        if not atol:
+            break
+    return min(pairs, key=cost)
+
+
+class _BothTerms:
+    """A failure passes both terms, so in each scenario it is no likelier than passing either."""
+
+    def __init__(self, law: ScenarioLaw, rtol: float) -> None:
+        self.law, self.mean_magnitude = law, law.mean_magnitude
+        self.relative = law.chances(0.0, rtol)
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        """At the rtol that this was made with."""
+        return float(self.law.weight @ np.minimum(self.law.chances(atol, 0.0), self.relative))
