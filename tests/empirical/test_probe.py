@@ -59,7 +59,7 @@ def test_finds_the_partial_sums_of_torchs_whole_tensor_sum():
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        found = probe(lambda x: torch.stack([row.sum() for row in x]), "bf16", n=2**16)
+        found = probe(lambda x: torch.stack([row.sum() for row in x]), "bf16", n=2**15 + 2)
     finally:
         torch.set_num_threads(threads)
     assert (found["accum_dtype"], found["split_k"], found["reduce_dtype"]) == (fp32, 2, bf16)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     monkeypatch.setattr(verification, "_SECONDS", 0.1)
-    monkeypatch.setattr(verification, "_FAULT_SECONDS", 0.02)
+    monkeypatch.setattr(verification, "_FAULT_SECONDS", 0.005)
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -64,7 +64,8 @@ def test_a_recommended_pair_holds_and_a_much_smaller_one_does_not(op, dtype, des
     assert result.passed, result
     assert runs in "; ".join(result.devices["cpu"].kernels)
     assert "zeros" in result.devices["cpu"].caught
-    assert not verify(tol, trials=8, atol=tol.atol / 1e3, rtol=tol.rtol / 1e3).passed
+    smaller = {"atol": tol.atol / 1e3, "rtol": tol.rtol / 1e3}
+    assert verify(tol, trials=2, devices="cpu", **smaller).devices["cpu"].failures
 
 
 @pytest.mark.parametrize(

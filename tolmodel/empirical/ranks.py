@@ -59,7 +59,7 @@ class LocalRanks(ExitStack):
         environment = os.environ | {
             "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
         self.launcher = self.enter_context(
             subprocess.Popen(
@@ -67,6 +67,7 @@ class LocalRanks(ExitStack):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.enter_context((self.folder / "log").open("w")),
+                cwd=self.folder,
                 env=environment,
                 text=True,
                 bufsize=1,
