@@ -1,4 +1,4 @@
-"""Which Tolerance a pair of floats came from. The pytest plugin asks; this imports nothing heavy."""
+"""Which Tolerance a pair of floats came from. For the pytest plugin, so nothing heavy loads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tolmodel.report.tolerance import Tolerance
 
 # By the identity of the floats, which `**tol` passes on: an equal literal is not a Tolerance's.
-_alive: WeakValueDictionary[int, Tolerance] = WeakValueDictionary()
+alive: WeakValueDictionary[int, Tolerance] = WeakValueDictionary()
 # `f(**recommend(...))` drops its Tolerance before f runs, so during a test the plugin keeps one.
 latest: deque[Tolerance] = deque(maxlen=0)
 
@@ -18,11 +18,11 @@ latest: deque[Tolerance] = deque(maxlen=0)
 def own(tol: Tolerance, rtol: float) -> float:
     """A copy of rtol that leads back to `tol` for as long as that lives."""
     copy = float.fromhex(float(rtol).hex())
-    _alive[id(copy)] = tol
+    alive[id(copy)] = tol
     latest.append(tol)
     return copy
 
 
 def source(atol: object, rtol: object) -> Tolerance | None:
-    tol = _alive.get(id(rtol))
+    tol = alive.get(id(rtol))
     return tol if tol is not None and tol.rtol is rtol and tol.atol is atol else None

@@ -143,10 +143,12 @@ def _advice(fault: str, seen: _Extent) -> str:
     excess, at_one_ulp = seen.excess[fault]
     if at_one_ulp <= 0:
         return f"No pair can catch {fault} and allow a rounding: {_HOPELESS[fault]}."
-    fix = f"An atol under {excess:.3g}" if excess > 0 else "Only a smaller rtol"
+    # Less half a percent, so that rounding to three digits cannot overshoot.
+    fix = f"An atol under {0.995 * excess:.3g}" if excess > 0 else "Only a smaller rtol"
+    span = seen.high - seen.low
     why = {
         "zeros": f": the largest |expected| is {max(-seen.low, seen.high):.3g}",
-        "constant": f", as do wider inputs of both signs: the values span {seen.high - seen.low:.3g}",
+        "constant": f", as may wider inputs of both signs: the values span {span:.3g}",
         "unchanged": f": the largest change is {seen.change:.3g}. Or make the change larger",
     }
     return f"{fix} catches {fault}{why.get(fault, '')}."

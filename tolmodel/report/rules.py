@@ -83,7 +83,10 @@ def _fitted(tol: Tolerance, law: ScenarioLaw, converted: LargerOf) -> LargerOf:
     # Beyond this, rtol alone costs more than the converted pair.
     highest = max(cost(converted) / law.mean_magnitude - floor, floor)
     pairs, atol = [converted], converted.atol or floor * law.mean_magnitude
-    for rtol in floor + np.append(0, np.geomspace(floor * _PRECISION, highest, _TRIES)):
+    tries = floor + np.append(0, np.geomspace(floor * _PRECISION, highest, _TRIES))
+    # Where the results are all alike, the answer is the old mean band as a pure rtol.
+    pure = (tol.atol / law.mean_magnitude + tol.rtol) * np.array([1, 1 + _ATOL_SURCHARGE / 2])
+    for rtol in np.union1d(tries, pure):
         atol = smallest_atol(_BothTerms(light, rtol), rate - dropped, rtol, guess=atol)
         pairs.append(LargerOf(round_up(atol * margin), round_up(rtol * margin)))
         if not atol:

@@ -100,7 +100,7 @@ class Tolerance:
         return Audit(atol, rtol, rates, float(rate), exact, recommended=self)
 
     def larger_of(self) -> rules.LargerOf:
-        """A pair with the same promise for `|actual - expected| <= max(atol, rtol * |expected|)`."""
+        """The same promise, for `|actual - expected| <= max(atol, rtol * |expected|)`."""
         return self._larger_of
 
     @cached_property

@@ -1,0 +1,85 @@
+"""The pytest plugin. Every pytest run loads it, so it imports nothing heavy until asked."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from tolmodel import _issued
+
+if TYPE_CHECKING:
+    from tolmodel.report.tolerance import Tolerance
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("tolmodel")
+    group.addoption(
+        "--tolmodel-audit",
+        action="store_true",
+        help="watch the suite's closeness assertions, and list those that cannot fail, are far "
+        "too loose, sit under one ULP or are close to flaking",
+    )
+    group.addoption(
+        "--tolmodel-audit-json",
+        metavar="PATH",
+        help="audit, and also write the result to PATH as JSON",
+    )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Before any conftest.py can import an assertion by name."""
+    _start_audit(early_config, early_config.known_args_namespace)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _issued.latest = deque(maxlen=1)
+    # Where a conftest.py loads this plugin, the earlier hook is never called.
+    _start_audit(config, config.option)
+
+
+def _start_audit(config: pytest.Config, options: Any) -> None:
+    asked = options.tolmodel_audit or options.tolmodel_audit_json
+    if asked and not config.pluginmanager.has_plugin("tolmodel-audit"):
+        from tolmodel.suite.session import SuiteAudit
+
+        audit = SuiteAudit(config, options.tolmodel_audit_json)
+        config.pluginmanager.register(audit, "tolmodel-audit")
+
+
+# Outermost, so that an expected failure has been told from a real one.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.failed and call.excinfo and call.excinfo.errisinstance(AssertionError):
+        # The test's own failure matters more than any trouble in annotating it.
+        with suppress(Exception):
+            if (tol := _tolerance_used(call.excinfo)) is not None:
+                report.longrepr.addsection("tolmodel: why this tolerance", tol.docstring())
+    if call.when == "teardown":
+        _issued.latest.clear()
+
+
+def _tolerance_used(excinfo: pytest.ExceptionInfo[BaseException]) -> Tolerance | None:
+    if not _issued.alive:
+        return None
+    from tolmodel.report.tolerance import Tolerance
+
+    found = [getattr(excinfo.value, "tolerance", None)]
+    for frame, _ in traceback.walk_tb(excinfo.tb):
+        if frame.f_code.co_name in ("assert_close", "assert_allclose"):
+            found.append(_issued.source(frame.f_locals.get("atol"), frame.f_locals.get("rtol")))
+    # `assert torch.allclose(a, b, **tol)` leaves no frame with the pair, but names it.
+    last = excinfo.traceback[-1]
+    scope = {**last.frame.f_globals, **last.locals}
+    found += [scope.get(name) for name in re.findall(r"[(,]\s*\*\*(\w+)", _statement(last))]
+    return next((tol for tol in found if isinstance(tol, Tolerance)), None)
+
+
+def _statement(entry: Any) -> str:
+    return str(entry.statement) if entry.frame.code.fullsource else ""

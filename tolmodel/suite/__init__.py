@@ -1,0 +1,1 @@
+"""The pytest plugin's audit of a whole test suite."""

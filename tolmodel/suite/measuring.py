@@ -1,0 +1,131 @@
+"""What one comparison shows. It runs beside every assertion, so it makes few passes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tolmodel.checks.slabs import slabs
+from tolmodel.formats import FORMATS, Format
+from tolmodel.suite.watching import Call
+
+_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+# torch.testing.assert_close as (atol, rtol). It asks for equality in any other format.
+_TORCH_DEFAULTS = {
+    "bfloat16": (1e-5, 1.6e-2),
+    "float16": (1e-5, 1e-3),
+    "float32": (1e-5, 1.3e-6),
+    "float64": (1e-7, 1e-7),
+}
+
+
+class Measured(NamedTuple):
+    """One pair of arrays, over the elements that are finite on both sides."""
+
+    atol: float
+    rtol: float
+    format: Format | None  # The coarser of the two; None for integers.
+    rounded: bool  # Whether `expected` is in it too.
+    size: int
+    all_finite: bool
+    low: float  # Of `expected`; of its magnitude where it is complex.
+    high: float
+    real: bool
+    error: float  # The largest |actual - expected|.
+    used: float  # The largest error / allowed.
+
+
+def measure(call: Call) -> list[Measured]:
+    """Raises on what it cannot read: sparse, meta and subclassed tensors, objects, masks."""
+    with np.errstate(all="ignore"):
+        found = (_measure(call, *pair) for pair in _pairs(call, call.actual, call.expected))
+        return [measured for measured in found if measured]
+
+
+def _pairs(call: Call, actual: Any, expected: Any) -> Iterator[tuple[Any, Any]]:
+    """torch compares containers item by item, where numpy stacks them."""
+    if call.itemwise and isinstance(expected, Mapping):
+        for key in expected:
+            yield from _pairs(call, actual[key], expected[key])
+    elif call.itemwise and isinstance(expected, Sequence) and not isinstance(expected, str):
+        for items in zip(actual, expected, strict=True):
+            yield from _pairs(call, *items)
+    elif expected is not None:
+        yield _array(actual), _array(expected)
+
+
+def _array(values: Any) -> Any:
+    kind = type(values)
+    if kind is np.ndarray:
+        return values
+    if kind.__module__ in ("torch", "torch.nn.parameter"):
+        return values.detach()
+    plain = isinstance(values, np.ndarray | np.generic | numbers.Number | list | tuple | range)
+    # Converting anything else would run the suite's own code a second time.
+    if hasattr(values, "mask") or not (plain or kind.__module__.startswith("jax")):
+        raise TypeError(f"cannot read a {kind.__name__}")
+    return np.asarray(values)
+
+
+@cache
+def _format(dtype: Any) -> Format | None:
+    """None for integers."""
+    name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+    return None if name.startswith(("int", "uint", "bool")) else FORMATS[_COMPLEX.get(name, name)]
+
+
+def _measure(call: Call, actual: Any, expected: Any) -> Measured | None:
+    ours, theirs = _format(actual.dtype), _format(expected.dtype)
+    fmt = ours if ours and (not theirs or ours.precision <= theirs.precision) else theirs
+    if call.atol is None or call.rtol is None:
+        pairs = [_TORCH_DEFAULTS.get(str(f), (0.0, 0.0)) for f in (ours, theirs)]
+        atol, rtol = map(max, zip(*pairs, strict=True))
+    else:
+        atol, rtol = float(call.atol), float(call.rtol)
+    if actual.shape != expected.shape:
+        actual, expected = np.broadcast_arrays(_host(actual), _host(expected))
+    if not (size := math.prod(expected.shape)):
+        return None
+
+    low, high, error, used, all_finite, real = math.inf, -math.inf, 0.0, 0.0, True, True
+    for pieces in slabs(actual, expected):
+        got, wanted = map(_host, pieces)
+        errors = abs(got - wanted)
+        worst = _max(errors, None)
+        if not math.isfinite(worst):
+            finite, all_finite = np.isfinite(errors), False
+            if not finite.any():
+                continue
+            errors, wanted = errors[finite], wanted[finite]
+            worst = errors.max()
+        if wanted.dtype.kind == "c":
+            wanted, real = abs(wanted), False
+        low, high = min(low, float(_min(wanted, None))), max(high, float(_max(wanted, None)))
+        if worst:
+            # fmax skips the 0 / 0 of an element that agrees where nothing is allowed.
+            shares = errors / (atol + rtol * abs(wanted))
+            error, used = max(error, float(worst)), max(used, float(np.fmax.reduce(shares, None)))
+    if low > high:
+        return None
+    return Measured(atol, rtol, fmt, fmt is theirs, size, all_finite, low, high, real, error, used)
+
+
+# The methods of the same names cost twice as much on small arrays.
+_max, _min = np.maximum.reduce, np.minimum.reduce
+
+
+def _host(values: Any) -> Any:
+    """As numpy floats of at least 32 bits, in which the difference of near values is exact."""
+    if not isinstance(values, np.ndarray | np.generic):
+        values = values.cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        values = values.numpy(force=True)
+    if values.dtype.char in "fdFD":
+        return values
+    return values.astype(np.float64 if values.dtype.kind in "biu" else np.float32)
