@@ -93,7 +93,8 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
     else:
         unordered = "any" in (side.kernel.order, other.kernel.order)
         expected = outcome(sums, other, backward_too=unordered)
-    inputs = _input_error(problem, sums, side, other)
+    pairs = view_pairs(problem, side, other)
+    inputs = envelope(*(Error() if a == b else sums.input_error(a, b) for a, b in pairs))
 
     error = actual.error + inputs.scaled(1 / side.divisor) - expected.error
     value = sums.value / side.divisor + expected.error.bias
@@ -210,14 +211,15 @@ def _reciprocal_error(n: int, fmt: Format) -> float:
     return (numerator * n - denominator) / denominator / fmt.unit_roundoff
 
 
-def _input_error(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Error:
-    """What the two sides differ by because they round their operands differently."""
+def view_pairs(
+    problem: Problem, side: Side, other: Side | None = None
+) -> list[tuple[list[View], list[View]]]:
+    """Each way in which the kernel and the reference may see the operands."""
     stored = side.dtypes
     exact: list[View] = [((fmt, "nearest"),) for fmt in stored]
     if problem.reference.kind == "unquantized":
         exact = [() for _ in stored]
-    pairs = product(side.views(stored), other.views(stored) if other else [exact])
-    return envelope(*(Error() if a == b else sums.input_error(a, b) for a, b in pairs))
+    return list(product(side.views(stored), other.views(stored) if other else [exact]))
 
 
 def merged(laws: Sequence[ScenarioLaw], shares: Sequence[float], magnitude: float) -> ScenarioLaw:

@@ -109,17 +109,32 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
         return at_floor, floor
     # Beyond this, rtol alone would cost as much as the pair at the floor.
     widest = floor + _ATOL_PENALTY * at_floor / magnitude
-    rough = _relevant(law, at_floor, floor, widest)
-    pairs = {floor: at_floor}
+    # The search runs on the scenarios that matter most, and again on all if they misled it.
+    for searched in (_relevant(law, at_floor, floor, widest), law):
+        estimate, rtol = _search(searched, rate, at_floor, floor, widest)
+        atol = smallest_atol(law, rate, rtol, guess=estimate or at_floor)
+        if searched is law or atol - estimate <= 0.03 * (estimate + rtol * magnitude):
+            break
+    found = [(at_floor, floor), (atol, rtol)]
+    if atol < rtol * magnitude / 4 and law.failure_rate(0, widest) <= rate:
+        # A pure rtol, which the search only approaches.
+        alone = _smallest(lambda extra: law.failure_rate(0, floor + extra), rate, widest - floor)
+        found.append((0.0, floor + alone))
+    return min(found, key=lambda pair: _ATOL_PENALTY * pair[0] + pair[1] * magnitude)
+
+
+def _search(
+    law: ErrorLaw, rate: float, at_floor: float, low: float, high: float
+) -> tuple[float, float]:
+    """The best pair with rtol from `low` to `high`, by golden section."""
+    atols = {low: at_floor}
 
     def cost(rtol: float) -> float:
-        if rtol not in pairs:
-            nearest = min(pairs, key=lambda tried: abs(tried - rtol))
-            pairs[rtol] = smallest_atol(rough, rate, rtol, guess=pairs[nearest] or at_floor)
-        return _ATOL_PENALTY * pairs[rtol] + rtol * magnitude
+        if rtol not in atols:
+            nearest = min(atols, key=lambda tried: abs(tried - rtol))
+            atols[rtol] = smallest_atol(law, rate, rtol, guess=atols[nearest] or at_floor)
+        return _ATOL_PENALTY * atols[rtol] + rtol * law.mean_magnitude
 
-    # Golden-section search.
-    low, high = floor, widest
     left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
     for _ in range(_GOLDEN_STEPS):
         if cost(left) < cost(right):
@@ -128,17 +143,12 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
         else:
             low, left = left, right
             right = low + _GOLDEN * (high - low)
-    best = min(pairs, key=cost)
-    found = [(at_floor, floor), (smallest_atol(law, rate, best, pairs[best] or at_floor), best)]
-    if pairs[best] < best * magnitude / 4 and law.failure_rate(0, widest) <= rate:
-        # A pure rtol, which the search only approaches.
-        alone = _smallest(lambda extra: law.failure_rate(0, floor + extra), rate, widest - floor)
-        found.append((0.0, floor + alone))
-    return min(found, key=lambda pair: _ATOL_PENALTY * pair[0] + pair[1] * magnitude)
+    best = min(atols, key=cost)
+    return atols[best], best
 
 
 def _relevant(law: ErrorLaw, atol: float, floor: float, widest: float) -> ErrorLaw:
-    """The scenarios that decide the search for rtol. The final atol comes from all of them."""
+    """The scenarios that make up 99% of the failures of a few pairs along the way."""
     if not isinstance(law, ScenarioLaw):
         return law
     shares = np.zeros_like(law.weight)
@@ -146,7 +156,8 @@ def _relevant(law: ErrorLaw, atol: float, floor: float, widest: float) -> ErrorL
         failing = law.weight * law.chances(atol * atol_share, floor + rtol_share * (widest - floor))
         shares += failing / (failing.sum() or 1.0)
     order = np.argsort(shares)
-    return law.only(order[np.cumsum(shares[order]) >= 0.01 * min(shares.sum(), 1)])
+    rows = order[np.cumsum(shares[order]) >= 0.01 * min(shares.sum(), 1)]
+    return law.only(rows)
 
 
 def smallest_atol(law: ErrorLaw, rate: float, rtol: float, guess: float) -> float:

@@ -15,9 +15,10 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array
 from tolmodel.model import sampling
 from tolmodel.model.cumulants import Error
+from tolmodel.model.operand_shifts import OperandShifts, shifted_sum
 from tolmodel.model.plans import Level, Plan, groups_by_level
 from tolmodel.model.row_features import Features, Probe
-from tolmodel.model.sums import Stage, Sums, View, seen_as
+from tolmodel.model.sums import Stage, Sums, View
 
 
 def probe_of(plan: Plan) -> Probe | None:
@@ -40,7 +41,7 @@ class GivenSums(Sums):
         bias: Array,
         features: Features,
         probes: Sequence[Probe],
-        samples: Sequence[Array],
+        samples: Sequence[OperandShifts] = (),
     ) -> None:
         self.n, self.unit, self.weight, self.value, self.magnitude = (
             n,
@@ -49,7 +50,7 @@ class GivenSums(Sums):
             value,
             magnitude,
         )
-        self._bias, self._rows, self._samples = bias, features, samples
+        self._bias, self._rows, self._shifts = bias, features, samples
         self._coherence = dict(zip(probes, features.coherence, strict=True))
         self.total, self.squares = features.total, features.root**2
         # The middle of a sorted row's running sum is sqrt(3) times its root mean square.
@@ -133,26 +134,5 @@ class GivenSums(Sums):
         return error, np.maximum(self.total * share, size)
 
     def input_error(self, actual: Sequence[View], expected: Sequence[View]) -> Error:
-        low = high = variance = largest = 0.0
-        for rows, mine, theirs in zip(self._samples, actual, expected, strict=True):
-            shift = seen_as(rows, mine) - seen_as(rows, theirs)
-            scale = np.abs(rows).max(axis=1, keepdims=True, initial=0) + 1e-300
-            shift, rows = shift / scale, rows / scale
-            power = np.einsum("ij,ij->i", rows, rows) + 1e-300
-            gains = np.einsum("ij,ij->i", shift, rows) / power
-            low, high = low + gains.min(initial=0), high + gains.max(initial=0)
-            # One term may outweigh the rest, so a row's average is only a floor under the worst
-            # place in a binade. Subnormals can raise it above that.
-            roundings = {*mine} ^ {*theirs}
-            bound = max(
-                (f.unit_roundoff if m == "nearest" else f.eps for f, m in roundings), default=0
-            )
-            measured = float((np.einsum("ij,ij->i", shift, shift) / power).max(initial=0))
-            variance += max(bound * bound / 3, measured)
-            largest += max(bound, math.sqrt(measured))
-        return Error(
-            bias=(low + high) / 2 * self.total,
-            doubt=(high - low) / 2 * self.total,
-            variance=variance * self.squares,
-            cap=largest * np.sqrt(self.n * self.squares),
-        )
+        pairs = list(zip(actual, expected, strict=True))
+        return shifted_sum(self._shifts, pairs, self.total, self.squares, self.n)

@@ -71,6 +71,7 @@ class ScenarioLaw:
             value=kept(self.value),
             error=self.error.map(kept),
             edge=kept(self.edge),
+            magnitude=self.mean_magnitude,
         )
 
     @cached_property

@@ -11,6 +11,9 @@ from tolmodel.formats import Array, Format
 
 # Local structure is read from sums of this many neighbours, and strides up to _LANES are tried.
 _NEIGHBOURS, _LANES = 16, 256
+# In rows this short no order wanders beyond the scatter, and even errors that all agree stay
+# within five deviations, so neither is measured.
+_SHORT = 8
 _SEGMENT = 2**17
 _MOST_POINTS = 4096
 # A sum of errors counts as a bias only by what it exceeds this many deviations of its noise.
@@ -65,6 +68,8 @@ class Features:
 
 def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple[Array, Features]:
     """The signed sums and the features of rows of n terms, which `read` gives in `unit`s."""
+    if n <= _SHORT:
+        return _measure_short(read(0, n), len(probes))
     block = min(max(n // _NEIGHBOURS, 1), _NEIGHBOURS)
     lanes = min(2 ** max((n // 8).bit_length() - 1, 0), _LANES)
     stride = block * 2 ** math.ceil(math.log2(max(n / block / _MOST_POINTS, 1)))
@@ -113,6 +118,17 @@ def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple
     plain = Features(np.abs(total), np.sqrt(squares), scatter, wander, clumping, steadiness)
     coherence = [_coherence(segments, n, plain, probe, unit) for probe in probes]
     return total, Features.from_columns([*plain.columns(), *coherence])
+
+
+def _measure_short(terms: Array, probes: int) -> tuple[Array, Features]:
+    n = terms.shape[1]
+    total, squares = terms @ np.ones(n), np.square(terms) @ np.ones(n)
+    scatter = np.sqrt(np.maximum(squares - total * total / n, 0) * (n / max(n - 1, 1)))
+    size, none = np.abs(total), np.broadcast_to(0.0, total.shape)
+    steadiness = size / (scatter + 1e-18 * size + 1e-300)
+    return total, Features(
+        size, np.sqrt(squares), scatter, none, none, steadiness, (none,) * probes
+    )
 
 
 def _coherence(

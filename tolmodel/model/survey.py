@@ -1,14 +1,15 @@
 """One pass over the test's own tensors, which sorts their sums into a few thousand kinds."""
 
-import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from tolmodel.describe import layout
 from tolmodel.formats import Array
 from tolmodel.model.given_sums import GivenSums, probe_of
+from tolmodel.model.operand_shifts import OperandShifts
 from tolmodel.model.plans import Plan
 from tolmodel.model.row_features import Features, Reader, measure
 
@@ -64,36 +65,41 @@ class Survey:
         """
         total = left @ right.swapaxes(1, 2)
         squares = np.square(left) @ np.square(right).swapaxes(1, 2)
-        root, size = np.sqrt(squares), np.abs(total)
         budget = max(int(_DETAILED_TERMS / self.n * total.size / self._elements), 4)
-        chosen = _chosen(left, right, size, root, budget)
-        found = []
-        for some in np.array_split(chosen, math.ceil(len(chosen) * self.n / 2**17)):
-            if len(some):
-                batch, row, column = np.unravel_index(some, total.shape)
-                terms = left[batch, row] * right[batch, column]
-                found.append(self.measure(lambda a, b, terms=terms: terms[:, a:b])[1].columns())  # type: ignore[misc]
-        detail = Features.from_columns(
-            [np.concatenate(column) for column in zip(*found, strict=True)]
-        )
+        chosen = _chosen(left, right, total, squares, budget)
+        found = [
+            self._measure_products(left, right, np.unravel_index(chosen[some], total.shape))
+            for some in layout.pieces(chosen.shape, layout.PIECE // self.n)
+        ]
+        columns = [np.concatenate(column) for column in zip(*found, strict=True)]
         if len(chosen) == total.size:
-            features = Features.from_columns([c.reshape(total.shape) for c in detail.columns()])
-        else:
-            wander = np.max(detail.wander / (detail.root + 1e-300))
-            steady = np.max(detail.steadiness * detail.root / (detail.total + 1e-300))
+            features = Features.from_columns([column.reshape(total.shape) for column in columns])
+            self.add(total + bias, features, bias)
+            return
+        detail = Features.from_columns(columns)
+        wander = np.max(detail.wander / (detail.root + 1e-300))
+        steady = np.max(detail.steadiness * detail.root / (detail.total + 1e-300))
+        clumping, coherence = detail.clumping.max(), tuple(map(np.max, detail.coherence))
+        for piece in layout.pieces(total.shape, layout.PIECE // 4):
+            size, root = np.abs(total[piece]), np.sqrt(squares[piece])
             features = Features(
                 total=size,
                 root=root,
-                scatter=np.sqrt(np.maximum(squares - total * total / self.n, 0)),
+                scatter=np.sqrt(np.maximum(squares[piece] - size * size / self.n, 0)),
                 wander=wander * root if wander else wander,
-                clumping=detail.clumping.max(),
+                clumping=clumping,
                 steadiness=steady * size / (root + 1e-300),
-                coherence=tuple(column.max() for column in detail.coherence),
+                coherence=coherence,
             )
-        self.add(total + bias, features, bias)
+            added = np.broadcast_to(bias, total.shape)[piece] if np.ndim(bias) else bias
+            self.add(total[piece] + added, features, added)
 
-    def sums(self, samples: Sequence[Array]) -> GivenSums:
-        """`samples` holds some unrounded rows of each operand, in their own units."""
+    def _measure_products(self, left: Array, right: Array, places: tuple[Any, ...]) -> list[Array]:
+        batch, row, column = places
+        terms = left[batch, row] * right[batch, column]
+        return self.measure(lambda start, stop: terms[:, start:stop])[1].columns()
+
+    def sums(self, shifts: Sequence[OperandShifts] = ()) -> GivenSums:
         kinds = np.flatnonzero(self._counts)
         count = self._counts[kinds]
         bias, *columns = (
@@ -111,7 +117,7 @@ class Survey:
             bias=bias,
             features=Features.from_columns(columns),
             probes=self._probes,
-            samples=samples,
+            samples=shifts,
         )
 
 
@@ -120,14 +126,15 @@ def _key(size: Array, shift: int) -> Any:
     return np.clip(key, 0, (_BINADES << (52 - shift)) - 1)
 
 
-def _chosen(left: Array, right: Array, size: Array, root: Array, budget: int) -> Any:
+def _chosen(left: Array, right: Array, total: Array, squares: Array, budget: int) -> Any:
     """Flat indices of the elements to read term by term."""
-    if size.size <= budget:
-        return np.arange(size.size)
-    spread = np.random.default_rng(0).integers(size.size, size=budget)
-    extreme = [root.argmax(), size.argmax(), (size / (root + 1e-300)).argmax()]
+    if total.size <= budget:
+        return np.arange(total.size)
+    spread = np.random.default_rng(0).integers(total.size, size=budget)
+    powers = np.square(total)
+    extreme = [squares.argmax(), powers.argmax(), (powers / (squares + 1e-300)).argmax()]
     for (batch, row), (other, column) in product(_odd_rows(left), _odd_rows(right)):
-        extreme += [np.ravel_multi_index((b, row, column), size.shape) for b in (batch, other)]
+        extreme += [np.ravel_multi_index((b, row, column), total.shape) for b in (batch, other)]
     return np.unique(np.concatenate([spread, extreme]))
 
 

@@ -59,7 +59,7 @@ class AllReduce(Reduction):
 
         for read in tensors.row_readers((*ranks[0].shape, size), terms):
             survey.add_rows(read)
-        return [(survey.sums(tensors.samples), 1.0)]
+        return [(survey.sums(tensors.shifts), 1.0)]
 
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
         wide = Alternative(

@@ -134,13 +134,12 @@ class Conv(Product):
         added = 0.0 if bias is None else as_float64(bias).reshape(groups, 1, -1) / tensors.unit
         survey = tensors.survey(k, problem.numel)
         for (some,) in layout.pieces(image.shape[:1], TILE_VALUES // math.prod(image.shape[1:])):
-            pixels = tensors.read(0, image[some].reshape(-1, math.prod(image.shape[1:])))
-            patches = window.patches(pixels.reshape(-1, *image.shape[1:]))
+            patches = window.patches(as_float64(image[some]))
             most = TILE_VALUES // (4 * groups * max(k, filters.shape[1]))
             for piece in layout.pieces(patches.shape[: axes + 1], most):
                 rows = patches[piece].reshape(-1, groups, k).swapaxes(0, 1)
-                survey.add_products(np.ascontiguousarray(rows), filters, added)
-        return [(survey.sums(tensors.samples), 1.0)]
+                survey.add_products(tensors.read(0, np.ascontiguousarray(rows)), filters, added)
+        return [(survey.sums(tensors.shifts), 1.0)]
 
 
 class _Window:

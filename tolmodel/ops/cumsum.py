@@ -47,7 +47,7 @@ class Cumsum(AlongAxis):
             shape = (*array.shape[:-1], length)
             for read in tensors.row_readers(shape, lambda piece: tensors.read(0, array[piece])):
                 _add_later_half(survey, read)
-            parts.append((survey.sums(tensors.samples), (length - length // 2) / n))
+            parts.append((survey.sums(tensors.shifts), (length - length // 2) / n))
         return list(parts)
 
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:

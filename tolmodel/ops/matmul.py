@@ -70,7 +70,7 @@ class Matmul(Product):
                         added = as_float64(bias.reshape(shape)[(*batch, rows, columns)])
                         added = added.reshape(-1, *added.shape[-2:]) / tensors.unit
                     survey.add_products(a, b, added)
-        return [(survey.sums(tensors.samples), 1.0)]
+        return [(survey.sums(tensors.shifts), 1.0)]
 
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
         kernel, found = side.kernel, super().alternatives(problem, side)

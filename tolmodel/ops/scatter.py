@@ -107,7 +107,7 @@ class IndexAdd(AlongAxis):
 
             for read in tensors.row_readers((*array.shape[:-1], len(first), survey.n), terms):
                 survey.add_rows(read)
-            parts.append((survey.sums(tensors.samples), float(chosen.mean())))
+            parts.append((survey.sums(tensors.shifts), float(chosen.mean())))
         return parts
 
 

@@ -56,7 +56,7 @@ class AlongAxis(Reduction):
 
         for read in tensors.row_readers(arrays[0].shape, terms):
             survey.add_rows(read)
-        return [(survey.sums(tensors.samples), 1.0)]
+        return [(survey.sums(tensors.shifts), 1.0)]
 
 
 class Sum(AlongAxis):

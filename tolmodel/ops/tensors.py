@@ -4,17 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64
-from tolmodel.model.comparison import Side
+from tolmodel.model.comparison import Side, view_pairs
+from tolmodel.model.operand_shifts import OperandShifts
 from tolmodel.model.row_features import Reader
 from tolmodel.model.survey import Survey
-
-_SAMPLE_ROWS, _SAMPLE_COLUMNS = 16, 4096
 
 
 class Tensors:
@@ -31,13 +28,8 @@ class Tensors:
         self.unit = math.prod(self.units)
         if not 0 < self.unit < math.inf:
             raise ValueError("the products of these inputs are outside the range of float64")
-        views = [view for side in sides for view in side.views(sides[0].dtypes)]
-        self._sampling = (
-            problem.reference.kind == "unquantized"
-            or views.count(views[0]) < len(views)
-            or len(views[0][0]) > 1
-        )
-        self._samples: list[list[Array]] = [[] for _ in range(count)]
+        pairs = [pair for pair in view_pairs(problem, *sides) if pair[0] != pair[1]]
+        self.shifts = [OperandShifts({(a[i], b[i]) for a, b in pairs}) for i in range(count)]
 
     def survey(self, n: int, elements: int) -> Survey:
         plans = [plan for side in self._sides for plan in side.plans(n)]
@@ -46,8 +38,7 @@ class Tensors:
     def read(self, operand: int, piece: Any) -> Array:
         """A piece of an operand, whose last axis is the one that is reduced."""
         raw = as_float64(piece)
-        if self._sampling:
-            self._sample(operand, raw.reshape(-1, raw.shape[-1])[:, :_SAMPLE_COLUMNS])
+        self.shifts[operand].observe(raw, self.units[operand])
         fmt = self.problem.dtypes[operand]
         stored = all(fmt.holds(given.format) for given in self.given[operand :: len(self.units)])
         return (raw if stored else fmt.round(raw)) * (1 / self.units[operand])
@@ -62,30 +53,6 @@ class Tensors:
                 return terms((*rows, slice(start, stop))).reshape(-1, stop - start)
 
             yield read
-
-    @property
-    def samples(self) -> list[Array]:
-        """Some unrounded rows of each operand, padded with zeros."""
-        padded = []
-        for rows in self._samples:
-            width = max((len(row) for row in rows), default=1)
-            padded.append(
-                np.reshape([np.pad(row, (0, width - len(row))) for row in rows], (-1, width))
-            )
-        return padded
-
-    def _sample(self, operand: int, rows: Array) -> None:
-        """Keep the rows whose values are most alike: their rounding errors do not average out."""
-        sizes = np.abs(rows) / self.units[operand]
-        kept = [*self._samples[operand], rows[_likeness(sizes).argmax()].copy(), rows[0].copy()]
-        kept.sort(key=lambda row: -_likeness(np.abs(row)[None] / self.units[operand])[0])
-        self._samples[operand] = kept[:_SAMPLE_ROWS]
-
-
-def _likeness(sizes: Array) -> Array:
-    """1 where a row's nonzero magnitudes are all equal, and less otherwise."""
-    squares = np.einsum("ij,ij->i", sizes, sizes) * np.count_nonzero(sizes, axis=1)
-    return sizes.sum(axis=1) ** 2 / (squares + 1e-300)
 
 
 def _power_below(size: float) -> float:
