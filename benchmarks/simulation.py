@@ -71,6 +71,10 @@ def narrowest_band(expected, error, rate, floor):
     """The least mean band, over every rtol from the floor up, that fails at most at `rate`."""
     size, spare = np.abs(expected), int(rate * len(error))
     mean = size.mean()
+    # Only results that fail at the floor can decide anything.
+    size, error = (x[error > floor * size] for x in (size, error))
+    if len(error) <= spare:
+        return floor * mean
 
     def atol(rtol):
         excess = error - rtol * size

@@ -1,9 +1,9 @@
 """Checks of plain argument values. Each takes the value and the argument's name."""
 
-import math
 import numbers
+import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def number(value: Any, argument: str) -> float:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{argument} must be a number; got {value!r:.60}")
-    if abs(value) > np.finfo(np.float64).max.item() or math.isnan(value):
+    if not -sys.float_info.max <= cast(float, value) <= sys.float_info.max:
         raise ValueError(f"{argument} must be finite, not NaN or infinite; got {value!r:.60}")
     return float(value)
 

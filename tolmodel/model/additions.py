@@ -64,6 +64,10 @@ class GridErrors:
         x = terms.value / step
         nearest = np.rint(x)
         inexact = float(mass @ (nearest != x))
+        second: Any
+        third: Any
+        fourth: Any
+        slope: Any
         if direction == "stochastic":
             up = x - np.floor(x)
             spread = up * (1 - up)

@@ -21,7 +21,7 @@ def derivation(comparison: Comparison, side: Side, other: Side | None, rate: flo
     steps = [
         Step(
             "The size of the numbers",
-            f"{sums.n:,} terms of about {sums.typical_term * sums.unit:.3g} each"
+            f"{sums.n:,} terms of about {sums.typical_term * sums.unit:.2g} each"
             + (f", divided by {side.divisor:,}," if side.divisor > 1 else "")
             + f" give E|result| = {sums.magnitude * scale:.3g}",
         )
@@ -38,13 +38,14 @@ def derivation(comparison: Comparison, side: Side, other: Side | None, rate: flo
         steps += _side_steps("The reference", comparison.expected, sums, scale)
 
     deviation = np.sqrt(law.error.variance) * sums.unit
-    usual, rare = (_exceeded(deviation, sums.weight, c) for c in (0.5, min(math.sqrt(rate), 0.1)))
+    chance = 10.0 ** min(round(math.log10(rate) / 2), -1)
+    usual, rare = (_exceeded(deviation, sums.weight, share) for share in (0.5, chance))
     if rare > 1.2 * usual > 0:
         steps.append(
             Step(
                 "The tail is heavier than a normal one, as larger partial sums err more",
                 f"the deviation is {usual:.2g} for the median result, and {rare:.2g} for one in "
-                f"{1 / min(math.sqrt(rate), 0.1):.2g}",
+                f"{round(1 / chance):,}",
             )
         )
     for name, cast in (("result", law.actual), ("reference", law.expected)):
@@ -66,9 +67,7 @@ def _side_steps(who: str, outcome: Outcome, sums: Sums, scale: float) -> list[St
         stages = list(like)
         error = sum((stage.error for stage in stages), Error())
         count = sum(stage.roundings for stage in stages)
-        formula = (
-            f"{_by_hand(stages, sums)}; followed binade by binade, {_size(error, sums, scale)}"
-        )
+        formula = f"{_by_hand(stages, sums)}; with the smaller and the exact sums counted, {_size(error, sums, scale)}"
         steps.append(Step(f"{who} makes {count:,} {_kind(stages[0].level)}", formula))
     for name, error in outcome.extras.items():
         steps.append(Step(f"{who}: {name}", _size(error, sums, scale)))
@@ -97,11 +96,9 @@ def _by_hand(stages: list[Stage], sums: Sums) -> str:
         return f"{text}; each of the {len(stages)} levels adds ULP^2 / 12 for each of its sums"
     count = stage.roundings
     if stage.level.rounding == "truncate":
-        return f"{text}; by hand, {count:,} * ULP / 2 = {count * step / 2:.2g}"
+        return f"{text}; were all like that, {count:,} * ULP / 2 = {count * step / 2:.2g}"
     share = 6 if stage.level.rounding == "stochastic" else 12
-    return (
-        f"{text}; by hand, ULP * sqrt({count:,} / {share}) = {step * math.sqrt(count / share):.2g}"
-    )
+    return f"{text}; were all like that, ULP * sqrt({count:,} / {share}) = {step * math.sqrt(count / share):.2g}"
 
 
 def _size(error: Error, sums: Sums, scale: float) -> str:

@@ -82,6 +82,8 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
             + (", and atol covers the rest" if atol else ", and no atol is needed"),
         ),
     ]
+    if isinstance(law, ScenarioLaw):
+        steps += _check_by_hand(law, atol, rtol)
     margin = comparison_margin(problem)
     if margin > 1:
         # One step at rtol = eps is a power of two, and those survive the comparison's roundings.
@@ -96,6 +98,28 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
     atol, rtol = round_up(atol), round_up(rtol)
     steps.append(Step("Round up to three digits", f"atol = {atol:g}, rtol = {rtol:g}"))
     return Fit(atol, rtol, tuple(steps))
+
+
+def _check_by_hand(law: ScenarioLaw, atol: float, rtol: float) -> list[Step]:
+    """The scenario that contributes most failures, with the pair spelt out in its terms."""
+    failing = law.weight * law.chances(atol, rtol)
+    one = law.only(int(failing.argmax()))
+    size, deviation = abs(float(one.value)), math.sqrt(one.error.variance) * law.unit
+    if not failing.any() or not deviation:
+        return []
+    bias = (abs(one.error.bias) + one.error.doubt) * law.unit
+    allowed, casts = atol + rtol * size, [cast for cast in (law.actual, law.expected) if cast]
+    last = sum(
+        float(cast.format.spacing(size)) / (2 if cast.rounding == "nearest" else 1)
+        for cast in casts
+    )
+    formula = (
+        f"at |expected| = {size:.3g} the pair allows {allowed:.3g}; there the deviation is "
+        f"{deviation:.2g}, the bias at most {bias:.2g}, and the last roundings at most {last:.2g}"
+    )
+    if allowed > bias + last:
+        formula += f", which leaves {(allowed - bias - last) / deviation:.1f} deviations"
+    return [Step("The likeliest way to fail", formula)]
 
 
 def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, float]:

@@ -65,7 +65,7 @@ class GivenSums(Sums):
         return 1.0
 
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
-        stages = []
+        stages: list[Stage] = []
         for level, _, roundings in reversed(list(groups_by_level(plan, self.n))):
             count = roundings - (last_is_cast and level is plan[-1])
             start = self._bias if variant == "from bias" and not stages else 0.0

@@ -63,10 +63,11 @@ def plain_paths(sums: PartialSums, places: list[int]) -> Paths:
 def weighted_paths(sums: PartialSums, n: int, plans: list[Plan]) -> Paths:
     """Paths through every place that one of the plans looks at."""
     looks = [
-        (places, level.format.eps**2 / level.part)
+        (level.places(*group, len(groups)), level.format.eps**2 / level.part)
         for plan in plans
         for level, groups, _ in groups_by_level(plan, n)
-        for places in [level.places(*group, len(groups)) for group in groups or ()]
+        if groups
+        for group in groups
     ]
     knots = np.array(sorted({0, n, *(place for places, _ in looks for place in places)}), float)
     root = np.sqrt(np.diff(knots) / n)

@@ -77,9 +77,9 @@ class Survey:
             self.add(total + bias, features, bias)
             return
         detail = Features.from_columns(columns)
-        wander = np.max(detail.wander / (detail.root + 1e-300))
+        wander: Any = np.max(detail.wander / (detail.root + 1e-300))
         steady = np.max(detail.steadiness * detail.root / (detail.total + 1e-300))
-        clumping, coherence = detail.clumping.max(), tuple(map(np.max, detail.coherence))
+        clumping, coherence = detail.clumping.max(), tuple(x.max() for x in detail.coherence)
         for piece in layout.pieces(total.shape, layout.PIECE // 4):
             size, root = np.abs(total[piece]), np.sqrt(squares[piece])
             features = Features(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -50,7 +51,7 @@ class Terms:
         return scores, middle[order]
 
     def at_score(self, z: Array | float) -> Array:
-        return np.interp(z, *self.quantiles)
+        return np.asarray(np.interp(z, *self.quantiles))
 
     @cached_property
     def largest(self) -> float:
@@ -59,7 +60,7 @@ class Terms:
     def size_exceeded(self, chance: float) -> float:
         """The magnitude that a term exceeds with this chance."""
         order = np.argsort(-np.abs(self.value))
-        place = np.searchsorted(np.cumsum(self.mass[order]), chance)
+        place = int(np.searchsorted(np.cumsum(self.mass[order]), chance))
         return float(abs(self.value[order[min(place, len(order) - 1)]]))
 
     def scaled(self, factor: float) -> "Terms":
@@ -86,7 +87,7 @@ def product_terms(first: tuple[Distribution, Format], second: tuple[Distribution
     deviation = float(np.hypot.reduce(spreads))
     if a.listed and b.listed and len(a.mass) * len(b.mass) <= _MOST_PRODUCTS:
         value, group = np.unique(np.outer(a.value, b.value), return_inverse=True)
-        mass = np.bincount(group.ravel(), np.outer(a.mass, b.mass).ravel())
+        mass: Any = np.bincount(group.ravel(), np.outer(a.mass, b.mass).ravel())
         return Terms(value, value, value, mass, mean, deviation)
 
     factors = [(_listed(*x, 96) or _celled(*x, *_COARSE), x[1]) for x in (first, second)]

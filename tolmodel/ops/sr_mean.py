@@ -248,6 +248,6 @@ def _alternatives(problem: Problem) -> tuple[Alternative, ...]:
     if problem.kernel.order != "tree":
         alternatives.append(Alternative("if the mean is pairwise, or torch's", {"order": "tree"}))
     elif "order" not in problem.stated:
-        when = "if the draws are added one by one, as numpy does along axis 0"
+        when = "the draws are added one by one, as numpy does along axis 0"
         alternatives.append(Alternative(when, {"order": "sequential"}))
     return tuple(alternatives)

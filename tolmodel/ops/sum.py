@@ -52,7 +52,7 @@ class AlongAxis(Reduction):
 
         def terms(piece: tuple[slice, ...]) -> Any:
             first, *others = (tensors.read(i, array[piece]) for i, array in enumerate(arrays))
-            return math.prod(others, start=first)  # type: ignore[type-var]
+            return math.prod(others, start=first)
 
         for read in tensors.row_readers(arrays[0].shape, terms):
             survey.add_rows(read)
