@@ -12,13 +12,16 @@ from tolmodel._version import __version__ as __version__
 # A public name takes two lines: its module here, and its import for editors below.
 _HOMES = {
     "Audit": "tolmodel.report.judgement",
+    "Diagnosis": "tolmodel.checks.diagnosis",
     "NoUsefulTolerance": "tolmodel.errors",
     "Tolerance": "tolmodel.report.tolerance",
     "ToleranceWarning": "tolmodel.errors",
+    "assert_close": "tolmodel.checks.assertion",
     "audit": "tolmodel.api",
     "bf16": "tolmodel.formats",
     "blocked": "tolmodel.describe.orders",
     "constant": "tolmodel.describe.inputs",
+    "diagnose": "tolmodel.checks.diagnosis",
     "draws_needed": "tolmodel.ops.sr_mean",
     "fp16": "tolmodel.formats",
     "fp32": "tolmodel.formats",
@@ -35,10 +38,14 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from tolmodel import plot as plot
     from tolmodel.api import audit as audit
     from tolmodel.api import probe as probe
     from tolmodel.api import recommend as recommend
     from tolmodel.api import verify as verify
+    from tolmodel.checks.assertion import assert_close as assert_close
+    from tolmodel.checks.diagnosis import Diagnosis as Diagnosis
+    from tolmodel.checks.diagnosis import diagnose as diagnose
     from tolmodel.describe.inputs import constant as constant
     from tolmodel.describe.inputs import lognormal as lognormal
     from tolmodel.describe.inputs import normal as normal
@@ -57,9 +64,11 @@ if TYPE_CHECKING:
     from tolmodel.report.judgement import Audit as Audit
     from tolmodel.report.tolerance import Tolerance as Tolerance
 else:
-    __all__ = ["__version__", *_HOMES]
+    __all__ = ["__version__", "plot", *_HOMES]
 
     def __getattr__(name: str) -> object:
+        if name == "plot":
+            return _import_module("tolmodel.plot")
         if name not in _HOMES:
             raise AttributeError(f"module 'tolmodel' has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(_HOMES[name]), name)

@@ -1,0 +1,9 @@
+"""Five pictures. Each draws on `ax`, or on a new figure, and returns the axes.
+
+They need matplotlib, which is imported on first use: pip install 'tolmodel[plot]'
+"""
+
+from tolmodel.plot._measured import band, tail
+from tolmodel.plot._predicted import growth, spacing, window
+
+__all__ = ["band", "growth", "spacing", "tail", "window"]

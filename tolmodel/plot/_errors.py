@@ -1,0 +1,87 @@
+"""Real errors to draw, from the caller's tensors or from a run of correct kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from tolmodel.checks.slabs import slabs
+from tolmodel.describe import values
+from tolmodel.empirical import require_torch
+from tolmodel.formats import Array, as_float64
+from tolmodel.report.tolerance import Tolerance
+
+# Flat pieces of `expected` and of `actual - expected`.
+Pieces = Iterator[tuple[Array, Array]]
+# Estimated seconds of a run that the caller does not size, as for `verify`.
+_SECONDS = 2.0
+
+
+def used(tol: Tolerance, expected: Array, error: Array) -> Array:
+    """Each error over its allowance. Above 1 is a failure, and NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        share = np.abs(error) / (tol.atol + tol.rtol * np.abs(expected))
+    return np.where(error == 0, 0.0, np.where(np.isnan(share), np.inf, share))
+
+
+def tensors(actual: Any, expected: Any, run: dict[str, Any]) -> tuple[Any, Any] | None:
+    """Both sides, checked; or None where the errors are to come from a run with options `run`."""
+    if actual is None and expected is None:
+        return None
+    if actual is None or expected is None:
+        raise TypeError("give both actual and expected, or neither to run correct kernels")
+    if given := [name for name, value in run.items() if value is not None]:
+        raise TypeError(f"{', '.join(given)}: nothing is run when actual and expected are given")
+    actual, expected = (x if hasattr(x, "shape") else as_float64(x) for x in (actual, expected))
+    if tuple(actual.shape) != tuple(expected.shape):
+        raise ValueError(
+            f"actual has shape {tuple(actual.shape)} and expected {tuple(expected.shape)}"
+        )
+    if 0 in actual.shape:
+        raise ValueError("actual and expected are empty, so there is nothing to draw")
+    if any("complex" in str(x.dtype) for x in (actual, expected)):
+        raise ValueError("the tensors are complex. Draw real and imaginary parts apart.")
+    return actual, expected
+
+
+def between(actual: Any, expected: Any) -> Pieces:
+    for pair in slabs(actual, expected):
+        got, wanted = (as_float64(side).reshape(-1) for side in pair)
+        with np.errstate(invalid="ignore", over="ignore"):
+            # Equal infinities agree.
+            error = np.where(got == wanted, 0.0, got - wanted)
+        yield wanted, error
+
+
+def of_kernels(
+    tol: Tolerance,
+    device: object,
+    kernel: Callable[..., Any] | None,
+    trials: int | None,
+    elements: int | None,
+    seed: int | None,
+) -> Pieces:
+    """Every comparison that `verify` would make on one device; its result keeps only a sample."""
+    require_torch("plot.tail without tensors")
+    from tolmodel.empirical import verification
+    from tolmodel.empirical.devices import as_device
+    from tolmodel.empirical.family import CannotRun
+    from tolmodel.empirical.trials import affordable, comparisons, plan
+
+    trials = None if trials is None else values.size(trials, "trials")
+    elements = None if elements is None else values.size(elements, "elements")
+    seed = values.integer(seed or 0, "seed")
+    request = verification.Request(tol, tol.atol, tol.rtol, seed, trials, elements, kernel)
+    if tol.problem.op not in verification.FAMILIES:
+        raise ValueError(f"there are no kernels for op {tol.problem.op!r}: give the tensors")
+    with ExitStack() as resources, np.errstate(all="ignore"):
+        try:
+            family = verification._family(request, as_device(device or "cpu"), resources)
+            kernels = family.kernels() if kernel is None else [family.callers(kernel)]
+            sides = affordable(kernels, _SECONDS), affordable(family.references(), _SECONDS)
+            sizes = plan(family, *sides, _SECONDS, trials, elements, merge=kernel is None)
+            for comparison in comparisons(family, *sides, sizes, np.random.default_rng(seed)):
+                yield comparison.expected, comparison.error
+        except CannotRun as reason:
+            raise ValueError(f"no kernel could be run: {reason}") from None

@@ -1,0 +1,144 @@
+"""The pictures that hold a pair against real errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tolmodel.api import verify
+from tolmodel.formats import Array
+from tolmodel.plot import _canvas as canvas
+from tolmodel.plot import _errors as errors
+from tolmodel.report.assumptions import setting
+from tolmodel.report.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# A large tensor is drawn as this many evenly spaced elements, and this many of the worst.
+_EVEN, _WORST = 3000, 300
+# The shares of the band at which the measured tail is counted.
+_SHARES = np.geomspace(1e-4, 1e4, 1601)
+
+
+def band(
+    tol: Tolerance,
+    actual: Any = None,
+    expected: Any = None,
+    *,
+    ax: Axes | None = None,
+    **verify_options: Any,
+) -> Axes:
+    """The band `atol + rtol * |expected|` against real errors, by magnitude.
+
+    The errors are `actual - expected`. With no tensors they come from `verify(tol)`, which takes
+    the remaining keywords. A large result is drawn as a sample that includes its worst elements.
+    """
+    canvas.require_matplotlib()
+    canvas.require_tolerance(tol)
+    if verify_options.keys() & tol.keys():
+        raise TypeError("band draws tol's own pair; add another to the axes that it returns")
+    if sides := errors.tensors(actual, expected, verify_options):
+        series = {"errors": _sample(tol, *sides)}
+    else:
+        result = verify(tol, **verify_options)
+        if not result.devices:
+            raise ValueError(f"no kernel could be run: {dict(result.skipped)}")
+        series = {
+            name + " (emulated)" * (run.emulated and "emulated" not in name): (
+                np.array(run._sample).T,
+                run.trials * run.elements,
+                f"worst at {run.used:.2f} of the band",
+            )
+            for name, run in result.devices.items()
+        }
+
+    ax = canvas.axes(ax)
+    points = np.abs(np.hstack([sample for sample, _, _ in series.values()]))
+    points = points[:, np.isfinite(points).all(axis=0)]
+    low, high = canvas.magnitude_axis(ax, "x", points[0])
+    magnitude = np.union1d(low, np.geomspace(low or high * 1e-40, high, 800))
+    allowed = tol.atol + tol.rtol * magnitude
+    canvas.magnitude_axis(ax, "y", np.append(points[1], allowed[-1]))
+    ax.plot(magnitude, allowed, color=canvas.GREY, lw=2, label=f"allowed: {tol}")
+    ax.fill_between(magnitude, 0, allowed, color=canvas.GREY, alpha=0.12, lw=0)
+    for number, (name, (sample, count, verdict)) in enumerate(series.items()):
+        inside = np.abs(sample[:, errors.used(tol, *sample) <= 1])
+        size = f"{sample.shape[1]:,} of " * (sample.shape[1] < count) + f"{count:,}"
+        look = canvas.style(number) | {"linestyle": "", "ms": 3, "mew": 0, "alpha": 0.6}
+        ax.plot(*inside, **look, label=f"{name}: {size} elements,\n{verdict}")
+    if (outside := errors.used(tol, *points) > 1).any():
+        ax.plot(*points[:, outside], "x", color=canvas.RED, ms=4, label="outside the band")
+    return canvas.finish(ax, setting(tol.problem), "|expected|", "|actual - expected|")
+
+
+def _sample(tol: Tolerance, actual: Any, expected: Any) -> tuple[Array, int, str]:
+    """Rows of expected values and errors, how many they stand for, and a verdict on them all."""
+    count = math.prod(actual.shape)
+    stride, seen, outside, not_finite = -(-count // _EVEN) | 1, 0, 0, 0
+    even, worst = [], np.empty((4, 0))
+    for wanted, error in errors.between(actual, expected):
+        used = errors.used(tol, wanted, error)
+        outside, not_finite = outside + np.sum(used > 1), not_finite + np.sum(~np.isfinite(error))
+        rows = np.stack([wanted, error, used, seen + np.arange(len(used))])
+        chosen, seen = rows[3] % stride == 0, seen + len(used)
+        even.append(rows[:, chosen])
+        worst = np.hstack([worst, rows[:, ~chosen & np.isfinite(error)]])
+        worst = worst[:, np.argpartition(-worst[2], min(_WORST, worst.shape[1]) - 1)[:_WORST]]
+    kept = np.hstack([*even, worst])
+    verdict = f"{outside:,} outside" if outside else f"worst at {kept[2].max():.2f} of the band"
+    return kept[:2], count, verdict + f" ({not_finite:,} NaN or infinite)" * bool(not_finite)
+
+
+def tail(
+    tol: Tolerance,
+    actual: Any = None,
+    expected: Any = None,
+    *,
+    ax: Axes | None = None,
+    kernel: Callable[..., Any] | None = None,
+    device: object = None,
+    trials: int | None = None,
+    elements: int | None = None,
+    seed: int | None = None,
+) -> Axes:
+    """The share of elements whose error passes each fraction of the band: model and measurement.
+
+    The model errs on the high side, so a correct kernel's curve lies on or below it. With no
+    tensors, the errors come from the kernels that `verify` runs on one `device`, the CPU by
+    default; the other keywords are as for `verify`.
+    """
+    canvas.require_matplotlib()
+    canvas.require_tolerance(tol)
+    run = {"device": device, "kernel": kernel, "trials": trials, "elements": elements, "seed": seed}
+    sides = errors.tensors(actual, expected, run)
+    pieces = errors.between(*sides) if sides else errors.of_kernels(tol, *run.values())  # type: ignore[arg-type]
+    counts = np.zeros(len(_SHARES) + 1)
+    for piece in pieces:
+        counts += np.bincount(_SHARES.searchsorted(errors.used(tol, *piece)), minlength=len(counts))
+    total = counts.sum()
+    measured = (total - counts.cumsum()[:-1]) / total
+
+    widest = max(1.25, 1.1 * _SHARES[measured > measured[-1]].max(initial=0))
+    shares = np.union1d(np.linspace(0, 1.25, 51), np.linspace(0, widest, 11))
+    predicted = [tol.analysis.law.failure_rate(x * tol.atol, x * tol.rtol) for x in shares]
+    rate = tol.problem.element_rate
+    label = f"measured on {total:,.0f} elements"
+    if not measured[0]:
+        label += f":\nnone above {_SHARES[0]:g} of the band"
+
+    ax = canvas.axes(ax)
+    ax.set(yscale="log", xlim=(0, widest), ylim=(min(rate, 1 / total) / 30, 2))
+    ax.plot(shares, predicted, "--", color=canvas.ORANGE, lw=2, label="predicted")
+    ax.plot(_SHARES, np.where(measured > 0, measured, np.nan), color=canvas.BLUE, label=label)
+    ax.axvline(1, color=canvas.GREY, lw=1)
+    ax.plot(1, rate, "D", color=canvas.GREY, label=f"promised: {rate:.2g} outside the band")
+    return canvas.finish(
+        ax,
+        setting(tol.problem),
+        "|actual - expected| / (atol + rtol * |expected|)",
+        "share of elements with a larger error",
+    )
