@@ -51,7 +51,7 @@ def larger_of(tol: Tolerance) -> LargerOf:
         formats = [problem.dtype, *(f for k in kernels for f in (k.accum_dtype, k.out_dtype))]
         normal = max(fmt.smallest_normal for fmt in formats) * (problem.op == "sr_mean")
         return LargerOf(round_up(tol.atol + tol.rtol * normal), tol.rtol)
-    converted = _converted(*tol, law.mean_magnitude)
+    converted = _converted(tol.atol, tol.rtol, law.mean_magnitude)
     if not isinstance(law, ScenarioLaw) or tol.analysis.pair or not law.mean_magnitude:
         return converted
     return _fitted(tol, law, converted)

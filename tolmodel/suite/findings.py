@@ -27,7 +27,8 @@ CLOSE = 0.8
 _CUSTOMARY = 2e-7
 # Values vary by more than noise when they span this many times their error.
 _SIGNAL = 10
-# float64 values this small (1,000 ULPs of 1) that the two sides do not agree on are residuals.
+# Values this small (1,000 float64 ULPs of 1) are what a cancellation left of zero, if the two
+# sides disagree on them or they have only a few bits.
 _RESIDUAL = 1000 * 2.0**-52
 
 # How serious a finding is, and its sentence.
@@ -129,13 +130,16 @@ def _largest(seen: Measured) -> tuple[float, float, float]:
     return size, seen.atol + (seen.rtol * size if size else 0.0), step
 
 
+def _about_zero(seen: Measured, size: float) -> bool:
+    return size < _RESIDUAL and (seen.error > size / _SIGNAL or not size % 2.0**-60)
+
+
 def _cannot_fail(seen: Measured, call: Call) -> Evidence | bool | None:
     size, band, step = _largest(seen)
     if not seen.all_finite:
         return False
     # Where the right answer is zero, it is no fault that zeros pass.
-    residual = size < _RESIDUAL and seen.error > size / _SIGNAL
-    if not size or residual or (isinstance(call.actual, int | float) and not call.actual):
+    if _about_zero(seen, size) or (isinstance(call.actual, int | float) and not call.actual):
         return None
     if size <= band:
         return band / size, f"{_pair(seen)}: zeros would pass; the largest |expected| is {size:.3g}"
@@ -149,6 +153,7 @@ def _cannot_fail(seen: Measured, call: Call) -> Evidence | bool | None:
 
 def _loose(seen: Measured) -> Evidence | bool | None:
     size, band, step = _largest(seen)
+    size *= not _about_zero(seen, size)
     if band <= _CUSTOMARY * (size or 1.0):
         return False
     if not (seen.error or (size and seen.format)):
@@ -165,10 +170,12 @@ def _loose(seen: Measured) -> Evidence | bool | None:
 
 
 def _under_ulp(seen: Measured, call: Call) -> Evidence | None:
-    fmt, (size, band, step) = seen.format, _largest(seen)
+    if not (fmt := seen.format) or seen.rtol >= fmt.eps:
+        return None
+    size, band, step = _largest(seen)
     # A zero pair asks for equality on purpose. numpy's default grazes one ULP of float32, and
     # nobody chose it; in narrower formats a default is far out, and misleads.
-    if not (fmt and size and band) or (call.default and fmt.precision > 11):
+    if not (size and band) or (call.default and fmt.precision > 11):
         return None
     # Against a wider reference, rounding costs half a step.
     needed, name = (step, "one ULP") if seen.rounded else (step / 2, "half an ULP")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -43,8 +45,22 @@ class Measured(NamedTuple):
 def measure(call: Call) -> list[Measured]:
     """Raises on what it cannot read: sparse, meta and subclassed tensors, objects, masks."""
     with np.errstate(all="ignore"):
-        found = (_measure(call, *pair) for pair in _pairs(call, call.actual, call.expected))
-        return [measured for measured in found if measured]
+        if type(call.actual) is type(call.expected) is np.ndarray:
+            found = [_measure(call, call.actual, call.expected)]
+        else:
+            with _unseen_by_torch():
+                found = [_measure(call, *pair) for pair in _pairs(call, call.actual, call.expected)]
+    return list(filter(None, found))
+
+
+@contextmanager
+def _unseen_by_torch() -> Iterator[None]:
+    """A test may be counting ops, or tracing them, with one of torch's modes."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def _pairs(call: Call, actual: Any, expected: Any) -> Iterator[tuple[Any, Any]]:
@@ -94,7 +110,7 @@ def _measure(call: Call, actual: Any, expected: Any) -> Measured | None:
 
     low, high, error, used, all_finite, real = math.inf, -math.inf, 0.0, 0.0, True, True
     for pieces in slabs(actual, expected):
-        got, wanted = map(_host, pieces)
+        got, wanted = _host(pieces[0]), _host(pieces[1])
         errors = abs(got - wanted)
         worst = _max(errors, None)
         if not math.isfinite(worst):
@@ -121,7 +137,7 @@ _max, _min = np.maximum.reduce, np.minimum.reduce
 
 def _host(values: Any) -> Any:
     """As numpy floats of at least 32 bits, in which the difference of near values is exact."""
-    if not isinstance(values, np.ndarray | np.generic):
+    if hasattr(values, "detach"):
         values = values.cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -49,10 +51,7 @@ class SuiteAudit:
             tally.derived += 1
             tally.flake_rate += call.flake_rate
         try:
-            # numpy is imported only now, after the suite has set it up its own way.
-            from tolmodel.suite.measuring import measure
-
-            pairs = measure(call)
+            pairs = _measurer()(call)
         except Exception:
             tally.unmeasured += passed
             return
@@ -110,8 +109,17 @@ class SuiteAudit:
                 terminalreporter.line(line)
 
 
+@cache
+def _measurer() -> Callable[[Call], list[Any]]:
+    """numpy is imported only at the first call, after the suite has set it up its own way."""
+    from tolmodel.suite.measuring import measure
+
+    return measure
+
+
 def _record(suite: dict[Site, Tally], root: Path) -> dict[str, Any]:
-    assertions, findings = [], []
+    assertions = []
+    findings: list[dict[str, Any]] = []
     for (file, line, function), tally in sorted(suite.items()):
         path = Path(file)
         path = path.relative_to(root) if path.is_relative_to(root) else path

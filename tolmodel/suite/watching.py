@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
 
 def _stated(actual: Any, expected: Any, atol: Any, rtol: Any, default: bool) -> Call:
-    tol = _issued.source(atol, rtol)
+    tol = _issued.source(atol, rtol) if _issued.alive else None
     return Call(actual, expected, atol, rtol, default, None if tol is None else tol.flake_rate)
 
 
@@ -146,6 +146,9 @@ class _Allclose:
 
     def __hash__(self) -> int:
         return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
 
     def __reduce__(self) -> str:
         return "allclose"
