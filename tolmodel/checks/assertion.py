@@ -1,0 +1,134 @@
+"""assert_close: the band on every element, and the model's limits on their averages."""
+
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tolmodel.checks import causes, elements
+from tolmodel.checks.inspection import Inspection, band
+from tolmodel.errors import ToleranceWarning
+from tolmodel.report import code
+from tolmodel.report.layout import Page, Section, share
+from tolmodel.report.tolerance import Tolerance
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class NotClose(AssertionError):
+    """A failed comparison, with the `tolerance` that it was held to."""
+
+    def __init__(self, message: str, tolerance: Tolerance | None = None) -> None:
+        super().__init__(message)
+        self.tolerance = tolerance
+
+
+def assert_close(actual: Any, expected: Any, tol: Any) -> None:
+    """Assert `|actual - expected| <= atol + rtol * |expected|`, and that the errors are noise.
+
+    Besides each element, it holds the bias, the gain and the RMS and mean error to what the model
+    of `tol` allows, which catches faults that fit inside the band, such as a truncating cast. A
+    correct kernel fails all of this together no more often than `tol.flake_rate`.
+
+        assert_close(my_matmul(a, b), a @ b, recommend("matmul", inputs=(a, b)))
+
+    Args:
+        actual, expected: torch tensors on any device, numpy or JAX arrays, or numbers. Their
+            dtypes may differ: they are compared in float64. Or tuples, lists or dicts of them.
+        tol: What `recommend` returned, or the same structure of tolerances.
+
+    Raises:
+        AssertionError: The shapes differ, an element is NaN or outside the band, or an average is
+            too large. Infinities pass only where both sides have the same one.
+        ValueError: `expected` is not the `reference` that `tol` was made for.
+
+    Warns:
+        ToleranceWarning: `expected` has another scale or more elements than described.
+    """
+    __tracebackhide__ = True
+    for path, *leaf in _leaves("", actual, expected, tol):
+        try:
+            check(*leaf)
+        except (NotClose, TypeError, ValueError) as error:
+            if path:
+                error.args = (f"output{path}: {error}",)
+            raise
+
+
+def check(actual: Any, expected: Any, tol: Tolerance) -> None:
+    """One tensor's comparison."""
+    __tracebackhide__ = True
+    if not isinstance(tol, Tolerance):
+        raise TypeError(
+            f"tol must be what recommend returned; got {tol!r:.60}. "
+            "For a plain atol and rtol, use torch.testing.assert_close"
+        )
+    typed = hasattr(expected, "dtype")
+    actual, expected = elements.as_array(actual, "actual"), elements.as_array(expected, "expected")
+    if (shape := tuple(actual.shape)) != tuple(expected.shape):
+        raise NotClose(f"shapes differ: actual is {shape}, expected {tuple(expected.shape)}", tol)
+    if not math.prod(shape):
+        return
+    seen = Inspection(actual, expected, tol, band(tol), typed)
+    if seen.wrong_reference:
+        raise ValueError(seen.wrong_reference)
+    for warning in seen.warnings:
+        warnings.warn(warning, ToleranceWarning, stacklevel=_callers_level())
+    if not seen.passed:
+        raise NotClose(_failure(seen), tol)
+
+
+def _failure(seen: Inspection) -> str:
+    tol = seen.tol
+    why = f"A correct kernel, as described, fails in at most {share(tol.flake_rate)} of runs."
+    if tol.basis == "stated":
+        why = "The band is the stated budget."
+    likeliest = [f"Likeliest cause: {finding}." for finding in causes.findings(seen)[:1]]
+    source = Section(
+        "The limits come from (tol.explain() derives them)", code=code.call(tol.problem)
+    )
+    return Page(f"Not close: {seen.summary}.", [why, *likeliest], [*seen.sections(), source]).text()
+
+
+def _leaves(path: str, actual: Any, expected: Any, tol: Any) -> Iterator[tuple[Any, ...]]:
+    """Matching leaves of the three structures. One tolerance serves every leaf below it."""
+    __tracebackhide__ = True
+    keys, others = _keys(actual, tol), _keys(expected, tol)
+    if keys is None and others is None:
+        yield path, actual, expected, tol
+        return
+    if keys is None or others is None or set(keys) != set(others):
+        found = [f"entries {one}" if one is not None else "one array" for one in (keys, others)]
+        raise NotClose(
+            f"output{path}: structures differ: actual has {found[0]}, expected {found[1]}"
+        )
+    shared = not isinstance(tol, Mapping | list | tuple)
+    if not shared and set(own := _keys(tol, tol) or ()) != set(keys):
+        raise ValueError(f"output{path}: tol has entries {own}, but the outputs have {keys}")
+    for key in keys:
+        yield from _leaves(
+            f"{path}[{key!r}]", actual[key], expected[key], tol if shared else tol[key]
+        )
+
+
+def _keys(value: Any, tol: Any) -> list[Any] | None:
+    """The entries of a structure; None for an array, which a nested list of numbers is."""
+    if isinstance(value, Mapping):
+        return list(value)
+    if not isinstance(value, list | tuple):
+        return None
+    first: Any = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    numbers = isinstance(first, int | float) and not isinstance(tol, list | tuple)
+    return None if numbers else list(range(len(value)))
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the nearest frame outside this package."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    return level

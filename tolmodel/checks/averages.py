@@ -1,0 +1,236 @@
+"""The bias, gain and size of the errors, each beside the most that a correct kernel shows.
+
+Errors are counted in steps: ULPs at |expected|, or at the mean magnitude for smaller results. An
+error is the part before the last cast, which elements may share, plus that cast's own, which
+depends on the result's place in its cell or on fresh random bits.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from tolmodel.checks import tails
+from tolmodel.checks.dependence import TIES, Dependence
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array, Format, fp32
+from tolmodel.model.binomial import DrawsLaw
+from tolmodel.model.casting import CastLaw, chance_error
+from tolmodel.model.law import Cast, ScenarioLaw
+from tolmodel.report.tolerance import Tolerance
+
+# The share of the flake rate that all averages get together.
+SHARE = 0.05
+# That share is split among the ways to exceed a limit: five bounds, three of them two-sided, and
+# up to three bounds on the last casts, two-sided but for one.
+_EVENTS = 13
+# With fewer elements no limit is below the band.
+FEWEST = 16
+# The laws are made for their tails. In the bulk, real kernels were measured at up to 1.1 times the
+# predicted RMS (python -m benchmarks.assertion). Limits that rely on independence get this margin,
+# and count at most this many groups, so that they never close in on the prediction itself.
+_MARGIN, _MOST_GROUPS = 1.25, 256
+
+
+@dataclass(frozen=True)
+class Average:
+    """A measured average and the limit on its magnitude, in units of `unit`."""
+
+    name: str
+    value: float
+    limit: float
+    unit: str = "ULP"
+
+    @property
+    def exceeded(self) -> bool:
+        return not abs(self.value) <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.value:.3g} {self.unit}, where the model allows {self.limit:.3g}"
+
+
+def averages(
+    tol: Tolerance, actual: Array, expected: Array, dependence: Dependence, growth: float
+) -> list[Average]:
+    """For finite samples, whose inputs may be `growth` times larger than described."""
+    problem, law = tol.problem, tol.analysis.law
+    if tol.basis == "stated" or actual.size < FEWEST:
+        return []
+    rate = SHARE * problem.flake_rate / _EVENTS
+    if isinstance(law, ScenarioLaw):
+        return _of_scenarios(problem, law, actual, expected, dependence, growth, rate)
+    if isinstance(law, DrawsLaw):
+        drift = (law.doubt + law.shift + law.spread)[law.cells.weight > 0].max()
+        return _of_draws(problem, actual, expected, law.n, 1 + law.paired, float(drift), rate)
+    if not isinstance(law, CastLaw):
+        return []
+    modes = [mode for mode in (law.rounding, law.reference) if mode]
+    if sides := modes.count("stochastic"):
+        drift = sides * chance_error(law.cells, law.random_bits).max()
+        drift += modes.count("nearest") / 2 + modes.count("truncate")
+        return _of_draws(problem, actual, expected, 1, sides, float(drift), rate)
+    # Two like casts of one value are equal. They differ only where the value did before them.
+    cast = Cast(problem.dtype, law.rounding)
+    other = Cast(problem.dtype, law.reference) if law.reference else None
+    casts = _Casts(problem, cast, other)
+    noise = fp32.eps / problem.dtype.eps
+    before = _Before(noise, noise, noise)
+    return _measured(casts, actual, expected, 0.0, before, TIES, dependence, rate)
+
+
+@dataclass(frozen=True)
+class _Before:
+    """Limits in steps on the error before the last cast: mean size, RMS and signed mean."""
+
+    size: float
+    rms: float
+    signed: float
+
+
+class _Casts:
+    """The last casts of the two sides, seen on the coarser grid.
+
+    A side that is left finer is rounded here as the other was. The cast's own bias, which depends
+    on the values, then cancels, and the two sides differ only where an error crosses a boundary.
+    """
+
+    def __init__(self, problem: Problem, actual: Cast | None, expected: Cast | None) -> None:
+        casts = [cast for cast in (actual, expected) if cast is not None]
+        self.format = min(
+            (cast.format for cast in casts),
+            key=lambda fmt: fmt.precision,
+            default=problem.kernel.out_dtype,
+        )
+        self.finer = tuple(cast.format for cast in casts if cast.format != self.format)
+        self.modes = [cast.rounding for cast in casts if cast.format == self.format]
+        self.alike = len(set(self.modes)) == 1 and "stochastic" not in self.modes
+        self._unrounded = [
+            cast is None or cast.format != self.format for cast in (actual, expected)
+        ]
+
+    def aligned(self, *sides: Array) -> list[Array]:
+        top = self.format.max
+        return [
+            self.format.round(np.clip(side, -top, top), self.modes[0])
+            if self.alike and raw
+            else side
+            for side, raw in zip(sides, self._unrounded, strict=True)
+        ]
+
+
+def _of_scenarios(
+    problem: Problem,
+    law: ScenarioLaw,
+    actual: Array,
+    expected: Array,
+    dependence: Dependence,
+    growth: float,
+    rate: float,
+) -> list[Average]:
+    casts = _Casts(problem, law.actual, law.expected)
+    groups = min(dependence.groups, _MOST_GROUPS)
+    before = _before(law, casts.format, casts.finer, groups, rate, problem.numel)
+    before = _Before(before.size * growth, before.rms * growth, before.signed * growth)
+    edge = float(np.average(law.edge + 0 * law.weight, weights=law.weight))
+    ties = dependence.ties(edge)
+    return _measured(casts, actual, expected, law.mean_magnitude, before, ties, dependence, rate)
+
+
+@lru_cache(maxsize=32)
+def _error_sizes(
+    law: ScenarioLaw, fmt: Format, finer: tuple[Format, ...]
+) -> tuple[tails.Histogram, tails.Histogram]:
+    # A result next to a power of two may land in the binade below, where steps are shorter.
+    noise = np.abs(law.error.bias) + law.error.doubt + np.sqrt(law.error.variance)
+    lowest = np.abs(law.value) * (1 - fmt.eps) - noise * law.unit
+    extra = sum((other.spacing(law.value) for other in finer), np.zeros(1))
+    return tails.error_sizes(law, fmt.spacing(np.maximum(lowest, law.mean_magnitude)), extra)
+
+
+@lru_cache(maxsize=256)
+def _before(
+    law: ScenarioLaw, fmt: Format, finer: tuple[Format, ...], groups: int, rate: float, numel: int
+) -> _Before:
+    error, mean = _error_sizes(law, fmt, finer)
+    size, square = error.shortfall(rate), error.shortfall(rate, 2)
+    if groups == 1:
+        return _Before(size, math.sqrt(square), size)
+    error, mean = (one.without_beyond(rate / max(numel, 1)) for one in (error, mean))
+    size = min(size, _MARGIN * error.chernoff(rate, groups))
+    square = min(square, _MARGIN**2 * error.chernoff(rate, groups, 2))
+    signed = mean.chernoff(rate, groups) + error.chernoff(rate, groups, signs="+-")
+    return _Before(size, math.sqrt(square), min(size, _MARGIN * signed))
+
+
+def _measured(
+    casts: _Casts,
+    actual: Array,
+    expected: Array,
+    typical: float,
+    before: _Before,
+    ties: float,
+    dependence: Dependence,
+    rate: float,
+) -> list[Average]:
+    fmt, (actual, expected) = casts.format, casts.aligned(actual, expected)
+    step = fmt.spacing(np.maximum(np.abs(expected), typical))
+    error = (actual - expected) / step
+    rounded = expected if casts.alike else fmt.round(np.clip(expected, -fmt.max, fmt.max))
+    heaviest = dependence.heaviest(rounded, fmt.spacing(rounded) / step)
+    # Hoeffding's bound for one cast, whose error has mean zero and a range of one step.
+    scatter = math.sqrt(-math.log(rate) * heaviest / 2)
+    found = []
+    if casts.alike:
+        # With the place in the cell even, E|difference| = |error|: one step, that often.
+        scatter = min(scatter, tails.bennett(before.size + ties, heaviest, rate))
+        size, drift = before.size + ties + scatter, ties + scatter
+        # difference^2 <= |difference| (|error| + 1), and Cauchy-Schwarz.
+        rms = (before.rms + math.sqrt(before.rms**2 + 4 * size)) / 2
+        found.append(Average("mean error", float(np.abs(error).mean()), size))
+    else:
+        nearest, truncating = casts.modes.count("nearest"), casts.modes.count("truncate")
+        drift = scatter * (len(casts.modes) - truncating) + nearest * ties + truncating
+        rms = before.rms + len(casts.modes) - nearest / 2
+    signed = before.signed + drift
+    outward = np.clip(expected / (ramp := max(typical, fmt.smallest_normal)), -1, 1)
+    # Where `expected` errs outward, the difference points inward.
+    regression = rms * rms * float(fmt.spacing(ramp)) / ramp
+    return [
+        Average("bias", float(error.mean()), signed),
+        Average("gain", float(np.mean(error * outward)), signed + regression, "ULP outward"),
+        Average("RMS error", math.sqrt(np.mean(error * error)), rms),
+        *found,
+    ]
+
+
+def _of_draws(
+    problem: Problem, actual: Array, expected: Array, n: int, sides: int, drift: float, rate: float
+) -> list[Average]:
+    """Means of n stochastic roundings on one or both sides, with a mean within `drift` steps.
+
+    Each is sub-Gaussian with variance 1 / 4n, whatever the value (Hoeffding's lemma). Equal values
+    may have been given equal random bits, so one of them stands for all.
+    """
+    fmt, log = problem.dtype, -math.log(rate)
+    # Each side is within a step of the value, and may lie in the binade below it.
+    step = fmt.spacing(np.maximum(np.abs(actual), np.abs(expected)))
+    known = sides == 1 and problem.reference.format != fmt
+    # Neither the choice of elements nor their weights may depend on the sign of the error.
+    middle = expected if known else (actual + expected) / 2
+    error = (actual - expected) / (fmt.spacing(expected) if known else step)
+    _, first = np.unique(np.abs(middle), return_index=True)
+    error, middle, count = error.ravel()[first], middle.ravel()[first], len(first)
+    deviation = math.sqrt(sides / n) / 2 if known or n > 1 else 1.0
+    signed = drift + deviation * math.sqrt(2 * log / count)
+    # Laurent and Massart's chi-squared bound.
+    rms = drift + deviation * math.sqrt(1 + 2 * math.sqrt(log / count) + 2 * log / count)
+    found = [
+        Average("bias", float(error.mean()), signed),
+        Average("gain", float(np.mean(error * np.sign(middle))), signed, "ULP outward"),
+        Average("RMS error", math.sqrt(np.mean(error * error)), rms),
+    ]
+    if known:
+        pull = float(np.mean(error * np.sign(fmt.round(middle) - middle)))
+        found.append(Average("pull", pull, signed, "ULP toward the nearest value"))
+    return found

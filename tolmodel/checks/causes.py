@@ -1,0 +1,276 @@
+"""The marks that common faults leave in the errors, and which of them a comparison shows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tolmodel.checks import elements
+from tolmodel.checks.averages import FEWEST
+from tolmodel.checks.dependence import SUMS, typical_values
+from tolmodel.checks.inspection import Inspection
+from tolmodel.formats import Array, bf16, fp32, tf32
+from tolmodel.report.layout import pair, share
+
+# Causes that blame the test, or nothing in particular.
+UNDER_ONE_ULP, DESCRIPTION, OUTLIER = "tolerance_under_one_ulp", "description", "outlier"
+# The RMS relative error of rounding to nearest, in units of u, for a log-uniform significand.
+_ROUNDING = math.sqrt(1 / (8 * math.log(2)))
+# A measured size fits a predicted one within this factor.
+_FITS = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """A possible cause and the evidence for it. It equals the name of its cause."""
+
+    cause: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.evidence}"
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other) if isinstance(other, Finding) else self.cause == other
+
+    def __hash__(self) -> int:
+        return hash(self.cause)
+
+
+@np.errstate(all="ignore")
+def findings(seen: Inspection) -> list[Finding]:
+    """Likeliest first: the more specific the mark, the earlier. Nothing for a passing test."""
+    errors = _Errors(seen)
+    if seen.passed:
+        # With no limits on the averages, a truncating cast is still unmistakable.
+        return [] if seen.averages else list(errors.truncation())
+    found = [*_not_finite(seen), *_place(seen)]
+    if not found:
+        found = [*errors.marks()]
+        # A few stray elements are not what the averages describe.
+        vague = not seen.exceeded and seen.scan.outside <= max(seen.numel / 1000, 3)
+        found = [one for one in found if not vague or one.cause in ("truncation", "gain", "zeros")]
+    test = [*_faults_of_the_test(seen, errors)]
+    specific = [one for one in found if one.cause != "extra_rounding"]
+    found = [*found, *test] if specific else [*test, *found]
+    if not found and seen.exceeded:
+        return [Finding("excess_error", f"the {seen.exceeded[0].name} is {seen.exceeded[0]}")]
+    return found or [Finding(OUTLIER, f"{seen.summary}, in no pattern")]
+
+
+def _not_finite(seen: Inspection) -> Iterator[Finding]:
+    if count := seen.scan.not_finite:
+        yield Finding("not_finite", f"{count:,} elements are NaN, or infinite on one side only")
+
+
+def _place(seen: Inspection) -> Iterator[Finding]:
+    """Failures that crowd into a small part of the output."""
+    scan, (height, width) = seen.scan, elements.as_grid(seen.shape)
+    rows, columns = sorted(scan.rows), sorted(scan.columns)
+    # Scattered failures fill few of the crossings of their rows and columns, unless they fill
+    # most of the output.
+    crossings = len(rows) * len(columns)
+    if scan.outside < 4 or scan.outside < crossings / 5 or crossings > seen.numel / 4:
+        return
+    where = f"the {scan.outside:,} failing elements all lie in"
+    tall, wide = rows[-1] - rows[0] >= height / 2, columns[-1] - columns[0] >= width / 2
+    if len(rows) == 1 < height or (wide and len(rows) <= height / 4 and len(rows) < len(columns)):
+        yield Finding("bad_row", f"{where} {_listed('row', rows)}")
+    elif len(columns) == 1 < width or (tall and len(columns) <= width / 4):
+        yield Finding("bad_column", f"{where} {_listed('column', columns)}")
+    elif not wide:
+        yield Finding("bad_tile", f"{where} {_listed('row', rows)}, {_listed('column', columns)}")
+
+
+def _listed(name: str, places: list[int]) -> str:
+    if len(places) > 3:
+        return f"{len(places):,} {name}s from {places[0]} to {places[-1]}"
+    return f"{name}{'s' * (len(places) > 1)} {', '.join(map(str, places))}"
+
+
+def _faults_of_the_test(seen: Inspection, errors: "_Errors") -> Iterator[Finding]:
+    worst, (atol, rtol), fmt = seen.scan.worst, seen.band, seen.format
+    if worst is not None and errors.on_grid:
+        step = float(fmt.spacing(max(abs(worst.expected), abs(worst.actual))))
+        if atol + rtol * abs(worst.expected) < abs(worst.actual - worst.expected) <= step:
+            yield Finding(
+                UNDER_ONE_ULP,
+                f"both sides are {fmt} values and the worst pair are neighbours, but "
+                f"{pair(atol, rtol)} is under one ULP there. Use rtol >= {fmt.eps!r}, or an "
+                "unrounded reference",
+            )
+    for text in filter(None, (seen.wrong_reference, seen.cast_down, seen.wrong_scale)):
+        yield Finding(DESCRIPTION, text)
+
+
+class _Errors:
+    """A sample's errors, as a gain plus what is left. All in units of the RMS of `expected`."""
+
+    def __init__(self, seen: Inspection) -> None:
+        self.problem, self.format = seen.tol.problem, seen.format
+        actual, expected = seen.actual[seen.finite], seen.expected[seen.finite]
+        self.on_grid = np.array_equal(self.format.round(expected), expected)
+        self.count, top = len(expected), np.abs(expected).max(initial=0) or 1.0
+        self.unit = top * _rms(expected / top) or 1.0
+        self.zeros = not actual.any() and expected.any()
+        self.value, self.error = expected / self.unit, (actual - expected) / self.unit
+        self.step = self.format.spacing(expected) / self.unit
+        self.inner_step = np.minimum(self.step, self.format.spacing(actual) / self.unit)
+        self.gain = _mean(self.error * self.value)
+        self.rest = self.error - self.gain * self.value
+        # What the two last casts add to a difference that is spread over several steps.
+        self.cast_noise = _rms(self.step) * math.sqrt((1 + self.on_grid) / 12)
+        self.noise = math.sqrt(max(_rms(self.rest) ** 2 - self.cast_noise**2, 0))
+        self.pulled = any(one.name == "pull" and one.value > 0 for one in seen.exceeded)
+        sizes = dict(self.problem.parameters)
+        self.terms = sizes.get("k") or sizes.get("world_size") or sizes.get("n") or 0
+        self.adds = self.problem.op in SUMS | {"mean"} and self.terms > 1
+
+    def marks(self) -> list[Finding]:
+        if self.zeros:
+            return [Finding("zeros", "the output is all zeros")]
+        if self.count < FEWEST:
+            return []
+        if self.pulled:
+            return [Finding("nearest", "results lean to the nearest value, not stochastically")]
+        # These also shrink the results, so they come before a gain: one of n like terms is -1 / n.
+        found = [*self.truncation(), *self._tf32(), *self._dropped_term(), *self._stall()]
+        found += self._gain()
+        return found or [*self._bias()] or [*self._roundings()]
+
+    def truncation(self) -> Iterator[Finding]:
+        """Half a step toward zero at every place in a binade, where a gain grows along it."""
+        large = np.abs(self.value) >= np.median(np.abs(self.value))
+        outward = (self.error * np.sign(self.value) / self.inner_step)[large]
+        place = (np.abs(self.value) / self.inner_step)[large]
+        mean = _mean(outward)
+        as_gain = outward - place * _mean(outward * place) / _mean(place * place)
+        inside = _mean((outward >= -1) & (outward <= 0))
+        # Among like results a gain looks the same, but is rarely just half a step.
+        even = _rms(outward - mean) <= _rms(as_gain) * (1.002 + 8 / (self.count or 1))
+        half = abs(mean + 1 / 2) < 1 / 16 + 2 / math.sqrt(self.count or 1)
+        if self.count >= 4 * FEWEST and half and even and inside > 0.9:
+            yield Finding(
+                "truncation",
+                f"results lie {-mean:.2f} ULP closer to zero on average and almost never further "
+                f"from it, as when the cast to {self.format} truncates",
+            )
+
+    def _gain(self) -> Iterator[Finding]:
+        significant = abs(self.gain) > 6 * _rms(self.rest * self.value) / math.sqrt(self.count)
+        if significant and abs(self.gain) > self.noise:
+            yield Finding("gain", f"results are {1 + self.gain:.7g} times the expected ones")
+
+    def _bias(self) -> Iterator[Finding]:
+        """An offset that stands out from the scatter, which may be that of whole steps."""
+        offset = _mean(self.error)
+        certain = abs(offset) > 6 * _rms(self.error - offset) / math.sqrt(self.count)
+        if certain and abs(offset) > max(self.noise / 2, _mean(np.abs(self.error)) / 2):
+            yield Finding("bias", f"results are off by {offset * self.unit:+.3g} on average")
+
+    def _stall(self) -> Iterator[Finding]:
+        """Like terms that a large running sum absorbs: a loss that no other gain scatters so."""
+        if self.adds and -1 < self.gain < 0 and self.noise > self.cast_noise:
+            mean, rms = self._term()
+            if abs(mean) > rms / 2 and self.terms * bf16.unit_roundoff > -self.gain:
+                yield self._narrow_accumulator()
+
+    def _narrow_accumulator(self) -> Finding:
+        return Finding(
+            "narrow_accumulator",
+            f"the relative error of {_rms(self.error):.2g} is that of partial sums kept in a "
+            f"narrower format than {self.problem.kernel.accum_dtype}",
+        )
+
+    def _term(self) -> tuple[float, float]:
+        """The mean and the RMS of one term of the sum."""
+        inputs = self.problem.inputs[: len(self.problem.dtypes)]
+        operands = [typical_values(operand) for operand in inputs]
+        unit = self.unit * (self.terms if self.problem.op == "mean" else 1)
+        return math.prod(map(_mean, operands)) / unit, math.prod(map(_rms, operands)) / unit
+
+    def _tf32(self) -> Iterator[Finding]:
+        """Each factor moves by a rounding to 11 bits; truncated, it also shrinks by as much."""
+        if self.problem.dtypes != (fp32, fp32) or self.problem.kernel.input_precision:
+            return
+        size = self._term()[1] * math.sqrt(self.terms) if self.adds else 1.0
+        noise, shrinks = (
+            math.sqrt(2) * _ROUNDING * tf32.unit_roundoff * size,
+            -tf32.eps / math.log(4),
+        )
+        rounded = abs(self.gain) < noise and not self._grows
+        if _fits(self.noise, noise) and (rounded or _fits(self.gain, shrinks)):
+            yield Finding(
+                "tf32",
+                f"the relative error of {_rms(self.error):.2g} is that of inputs "
+                f"{'rounded' if rounded else 'truncated'} to TF32. Turn TF32 off, or say "
+                "input_precision='tf32'",
+            )
+
+    @property
+    def _grows(self) -> bool:
+        """Whether larger results err more, beyond their last cast.
+
+        A running sum that ends at v has the mean square v^2 / 3 + 1 / 6, which for a normal v is
+        four times as much in the larger half as in the smaller.
+        """
+        large = np.abs(self.value) >= np.median(np.abs(self.value))
+        beyond = self.rest**2 - self.step**2 * (1 + self.on_grid) / 12
+        return _mean(beyond[large]) > 2 * _mean(beyond[~large])
+
+    def _dropped_term(self) -> Iterator[Finding]:
+        """The error is minus a term: of that size, whatever the result's."""
+        if not self.adds or self._grows:
+            return
+        mean, rms = self._term()
+        if abs(mean) > rms / 2:
+            count = -_mean(self.error) / mean
+            spread = math.sqrt(max(count * (rms**2 - mean**2), 0))
+            fits = abs(count - 1) < 0.1 and self.noise < _FITS * spread + self.cast_noise
+            fits |= count > 1 and _fits(self.noise, spread) and self.noise > self.cast_noise
+        else:
+            count = (self.noise**2 + self.gain**2) / rms**2
+            # Missing terms take their share of the result with them.
+            doubt = 6 * _rms(self.rest * self.value) / math.sqrt(self.count)
+            shrinks = abs(self.gain + count / self.terms) < doubt + count / self.terms / 2
+            fits = count > 1 / _FITS**2 and shrinks
+        if fits:
+            yield Finding(
+                "dropped_term",
+                f"the errors are those of about {max(round(count), 1):,} of the {self.terms:,} "
+                "terms left out, and do not grow with the result",
+            )
+
+    def _roundings(self) -> Iterator[Finding]:
+        """Errors of a few more roundings to the output format, or of many to a 16-bit one."""
+        size, narrow = _rms(self.error), min(self.problem.dtypes, key=lambda fmt: fmt.precision)
+        # One rounding of a result of this size. Three such, or more, are an accumulator's.
+        one = _ROUNDING * self.format.unit_roundoff
+        if size <= 2.5 * one:
+            differing = share(_mean(self.error != 0))
+            yield Finding(
+                "extra_rounding",
+                f"errors stay near one ULP ({differing} of the elements differ), as when one side "
+                f"rounds an intermediate to {self.format} and the other does not",
+            )
+            return
+        # A sequence of n additions errs by at most sqrt(n) roundings.
+        most = _ROUNDING * max(narrow.unit_roundoff, bf16.unit_roundoff) * math.sqrt(self.terms)
+        if self.adds and size <= _FITS * most:
+            yield self._narrow_accumulator()
+
+
+def _fits(measured: float, predicted: float) -> bool:
+    return bool(predicted) and 1 / _FITS < measured / predicted < _FITS
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean()) if values.size else 0.0
+
+
+def _rms(values: Array) -> float:
+    return math.sqrt(_mean(values * values))

@@ -1,0 +1,115 @@
+"""How many of the compared elements are sure to err independently, and how many may be ties."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri
+
+from tolmodel.checks import elements
+from tolmodel.describe import layout
+from tolmodel.describe.inputs import Given, Input
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array
+
+# Ops that only add terms or products.
+SUMS = {"sum", "all_reduce", "reduce_scatter", "index_add", "scatter_add", "cumsum"}
+SUMS |= {"dot", "matmul", "conv"}
+# Ops whose results share no inputs, and those whose rows of n results share none with other rows.
+_SEPARATE = (SUMS | {"mean"}) - {"cumsum", "matmul", "conv"}
+_ROWS = {"cumsum", "softmax", "log_softmax", "layer_norm", "rms_norm"}
+# An operand whose commonest value has a larger share may put the sums on a coarse lattice.
+_VARIED = 1 / 8
+_OPERAND_VALUES = 2**13
+# An operand this far below the largest has most of its bits beyond those of a float32 sum.
+_TINY = 2.0**-14
+# At most half of all results are ties, and noise tips half of those.
+TIES = 1 / 4
+# A normal law whose deviation is one step has this share in one cell, and is even within cells.
+_SPREAD = 1 / math.sqrt(2 * math.pi)
+
+
+def commonest(values: np.ndarray, weights: Array | None = None) -> float:
+    """The largest share that equal values hold, each counted with its weight."""
+    if weights is None:
+        return float(np.unique(values, return_counts=True)[1].max() / values.size)
+    _, first, counts = np.unique(values, return_index=True, return_counts=True)
+    return float(np.max(counts * weights.ravel()[first]) / values.size)
+
+
+class Dependence:
+    """What is known of a sample's elements, from the op and from the repeats in `expected`."""
+
+    def __init__(self, problem: Problem, shape: tuple[int, ...], expected: Array) -> None:
+        self._problem, self._shape, self._expected = problem, shape, expected
+        # Lines are alike if they hold the same values in any order, up to signs and powers of two.
+        bits = expected.view(np.uint64) << np.uint64(12)
+        for _ in range(2):
+            bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+        self._rows, self._columns = (1 / commonest(bits.sum(axis=axis)) for axis in (1, 0))
+
+    @property
+    def groups(self) -> int:
+        """The size of the sets of independent elements into which the sample can be cut.
+
+        For a matrix product these are its diagonals. Given tensors may share anything, such as
+        the prefixes of masked rows, and so may the results of an op that is not listed.
+        """
+        problem, lines = self._problem, (self._rows, self._columns)
+        if problem.has_tensors:
+            count = 1.0
+        elif problem.op in _SEPARATE:
+            count = max(lines)
+        elif problem.op == "matmul":
+            count = min(*lines, *self._shape[-2:])
+        elif problem.op in _ROWS:
+            count = min(math.prod(self._shape) / problem["n"], max(lines))
+            count = min(count, self._rows if self._shape[-1:] == (problem["n"],) else count)
+        else:
+            count = 1.0
+        return max(int(count), 1)
+
+    def heaviest(self, rounded: Array, weights: Array) -> float:
+        """The largest weighted share of elements that may have the same place in their cells.
+
+        Equal results may be copies. Where the inputs are varied and the results cover several
+        cells, copies come only from equal rows, equal columns and symmetry.
+        """
+        problem, sizes = self._problem, np.abs(rounded)
+        by_value = commonest(sizes, weights)
+        if problem.op not in SUMS or by_value > _SPREAD:
+            return by_value
+        if problem.has_tensors and not (problem.op == "matmul" and self._varied):
+            return by_value
+        return min(by_value, 2 / (self._rows * self._columns))
+
+    def ties(self, edge: float) -> float:
+        """The share of results on a tie that noise may tip. `edge` is the law's own figure.
+
+        A plain sum that is a tie is exact on both sides, unless it is a tie but for terms so small
+        that one side loses them. That needs tiny operands, or few values that may hide some.
+        """
+        edge = 0.0 if self._problem.op in SUMS else edge
+        if self._problem.op not in SUMS | {"mean"}:
+            return min(edge, TIES)
+        tiny = sum(np.mean(x < _TINY * np.quantile(x, 0.99)) for x in self._operands if x.size)
+        # One tiny term in each sum of n is a share of 1 / n, and tips at most about 1 / n of them.
+        # Short sums are ties far more often, which the factor covers up to 64 terms.
+        return min(edge + 16 * float(tiny), TIES) if self._varied else TIES
+
+    @cached_property
+    def _operands(self) -> list[Array]:
+        """Some nonzero magnitudes of each operand, or of the first few ranks."""
+        samples = (np.abs(typical_values(operand)) for operand in self._problem.inputs[:4])
+        return [values[values > 0] for values in samples]
+
+    @property
+    def _varied(self) -> bool:
+        return all(x.size and commonest(x) <= _VARIED for x in self._operands)
+
+
+def typical_values(operand: Input) -> Array:
+    """A sample of a tensor, or evenly spread quantiles of a distribution."""
+    if isinstance(operand, Given):
+        return elements.sample(layout.native(operand), size=_OPERAND_VALUES)[0]
+    return operand.at_score(ndtri((np.arange(_OPERAND_VALUES) + 0.5) / _OPERAND_VALUES))

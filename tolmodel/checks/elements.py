@@ -1,0 +1,108 @@
+"""Reading a comparison: every element against the band, and a sample for the averages."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tolmodel.describe import layout
+from tolmodel.formats import Array, array_format, as_float64
+
+# The limits on averages stop narrowing long before this many elements.
+_SAMPLE = 2**17
+# A piece and its four float64 temporaries stay in a core's cache.
+_PIECE = 2**15
+
+
+def as_array(values: Any, argument: str) -> Any:
+    """A torch tensor or a numpy array of floats, without a copy."""
+    if hasattr(values, "detach"):
+        array = values.detach()
+    elif (array := np.asarray(values)).dtype.kind in "OSU":
+        raise TypeError(f"{argument} must be a tensor, an array or a number; got {values!r:.60}")
+    elif not hasattr(values, "dtype") and array.dtype.kind in "iu":
+        array = array.astype(np.float64)
+    array_format(array, argument)  # Refuses integer and complex arrays.
+    return array
+
+
+def as_grid(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Rows and columns: all axes but the last, and the last."""
+    return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    # Its error over what the band allows; infinite for NaN.
+    used: float
+
+
+@dataclass
+class Scan:
+    """What a pass over every element found. `rows` and `columns` hold those outside the band."""
+
+    rows: set[int]
+    columns: set[int]
+    outside: int = 0
+    not_finite: int = 0
+    worst: Element | None = None
+    # The sum of the finite |expected|.
+    total: float = 0.0
+
+
+def scan(actual: Any, expected: Any, atol: float, rtol: float) -> Scan:
+    """NaN is always outside the band, and an infinity is unless both sides have it."""
+    found, shape = Scan(set(), set()), tuple(actual.shape)
+    columns, done = as_grid(shape)[1], 0
+    for piece in layout.pieces(shape, _PIECE):
+        a, e = (as_float64(array[piece]).reshape(-1) for array in (actual, expected))
+        error, allowed = np.subtract(a, e), np.abs(e)
+        total = float(allowed.sum())
+        allowed *= rtol
+        allowed += atol
+        passes = np.abs(error, out=error) <= allowed
+        if not math.isfinite(total):
+            finite = np.isfinite(e)
+            passes, total = np.where(finite, passes, a == e), float(np.abs(e[finite]).sum())
+        found.total += total
+        if not passes.all():
+            bad = np.flatnonzero(~passes)
+            used = np.nan_to_num(error[bad] / allowed[bad], nan=np.inf, posinf=np.inf)
+            found.outside += len(bad)
+            found.not_finite += int(np.sum(~(np.isfinite(a[bad]) & np.isfinite(e[bad]))))
+            for seen, places in zip(
+                (found.rows, found.columns), np.divmod(done + bad, columns), strict=True
+            ):
+                # More lines than this are no pattern, and would take unbounded memory.
+                if len(seen) <= _PIECE:
+                    seen.update(np.unique(places).tolist())
+            if found.worst is None or used.max() > found.worst.used:
+                place = bad[used.argmax()]
+                index = tuple(map(int, np.unravel_index(done + place, shape)))
+                found.worst = Element(index, float(a[place]), float(e[place]), float(used.max()))
+        done += len(a)
+    return found
+
+
+def sample(*arrays: Any, size: int = _SAMPLE) -> list[Array]:
+    """The same randomly chosen rows and columns of each array: all of them, if they are few."""
+    shape = tuple(arrays[0].shape)
+    rows, columns = as_grid(shape)
+    if rows * columns <= size:
+        return [as_float64(array).reshape(rows, columns) for array in arrays]
+    height = min(rows, max(math.isqrt(size), size // columns))
+    chosen = _chosen(rows, height)[:, None] * columns + _chosen(columns, size // height)
+    return [as_float64(array[np.unravel_index(chosen, shape)]) for array in arrays]
+
+
+def _chosen(count: int, most: int) -> NDArray[np.int64]:
+    """One place from each of `most` equal stretches, the same on every call."""
+    if count <= most:
+        return np.arange(count)
+    edges = np.arange(most + 1) * count // most
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])

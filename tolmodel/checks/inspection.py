@@ -1,0 +1,114 @@
+"""Everything that one comparison shows, for the assertion to judge and the diagnosis to read."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tolmodel import ops
+from tolmodel.checks import averages, description, elements
+from tolmodel.checks.dependence import Dependence
+from tolmodel.formats import Format, array_format
+from tolmodel.model.fit import fit
+from tolmodel.model.law import ScenarioLaw
+from tolmodel.report.layout import Section, pair, share
+from tolmodel.report.tolerance import Tolerance
+
+# Results with many values hold at least this many that vary apart, unless they are running sums.
+_SCALE_GROUPS = 16
+
+
+def band(tol: Tolerance) -> tuple[float, float]:
+    """The elementwise pair: `tol`'s own where it leaves the averages their share of the rate."""
+    problem = tol.problem
+    # These are fitted at 75% and 80% of the rate, for numerical errors of at most 15% and 11%.
+    if isinstance(tol.analysis.law, ScenarioLaw) or (problem.op == "sr_mean" and problem.inputs):
+        return tol.atol, tol.rtol
+    problem = replace(problem, flake_rate=problem.flake_rate * (1 - averages.SHARE))
+    if problem.op != "sr_mean" and tol.analysis.pair is not None:
+        return tol.atol, tol.rtol
+    refit = ops.solve(problem)[1] if problem.op == "sr_mean" else fit(problem, tol.analysis)
+    return max(tol.atol, refit.atol), max(tol.rtol, refit.rtol)
+
+
+class Inspection:
+    """Of two arrays of one shape, as `elements.as_array` gives them, and not empty."""
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self, actual: Any, expected: Any, tol: Tolerance, limits: tuple[float, float], typed: bool
+    ) -> None:
+        """`typed` is false for Python numbers, whose format says nothing about the reference."""
+        self.tol, self.band, self.shape = tol, limits, tuple(actual.shape)
+        self.numel = math.prod(self.shape)
+        self.scan = elements.scan(actual, expected, *limits)
+        samples = elements.sample(actual, expected)
+        # Masked elements count as zeros, which keeps rows and columns in place.
+        self.finite = np.isfinite(samples[0]) & np.isfinite(samples[1])
+        self.actual, self.expected = (np.where(self.finite, side, 0.0) for side in samples)
+
+        stored = array_format(expected, "expected") if typed else None
+        self.wrong_reference = description.wrong_reference(tol, stored, self.expected)
+        dependence = Dependence(tol.problem, self.shape, self.expected)
+        magnitude = self.scan.total / self.numel / max(self.finite.mean(), 1 / self.numel)
+        groups = dependence.groups
+        if tol.problem.op != "cumsum":
+            distinct = len(np.unique(self.expected.ravel()[: (2 * _SCALE_GROUPS) ** 2]))
+            groups = max(groups, math.isqrt(distinct) // 2)
+        self.wrong_scale = description.wrong_scale(tol, magnitude, self.numel, groups)
+        self.cast_down = description.cast_down(tol, self.actual, self.expected)
+        warnings = (description.wrong_size(tol, self.numel), self.wrong_scale, self.cast_down)
+        self.warnings = tuple(filter(None, warnings))
+
+        described = tol.analysis.law.mean_magnitude
+        growth = max(magnitude / described, 1.0) if described else 1.0
+        self.averages = averages.averages(tol, self.actual, self.expected, dependence, growth)
+
+    @property
+    def format(self) -> Format:
+        """The format in whose ULPs errors are told."""
+        problem = self.tol.problem
+        return problem.dtype if problem.op == "sr_mean" else problem.kernel.out_dtype
+
+    @cached_property
+    def exceeded(self) -> list[averages.Average]:
+        return [average for average in self.averages if average.exceeded]
+
+    @property
+    def passed(self) -> bool:
+        return not self.scan.outside and not self.exceeded
+
+    @property
+    def summary(self) -> str:
+        outside, names = self.scan.outside, ", ".join(one.name for one in self.exceeded)
+        if outside:
+            count = f"{outside:,} of {self.numel:,} elements ({share(outside / self.numel)})"
+            return f"{count} are outside {pair(*self.band)}"
+        inside = f"all {self.numel:,} elements are within {pair(*self.band)}"
+        return f"{inside}, but together they exceed the model's {names}" if names else inside
+
+    def sections(self) -> list[Section]:
+        entries = []
+        if count := self.scan.not_finite:
+            entries.append(("not finite", f"{count:,} are NaN, or an infinity on one side only"))
+        if (worst := self.scan.worst) is not None:
+            text = f"at index {worst.index}: {worst.actual!r}, expected {worst.expected!r}"
+            if math.isfinite(error := abs(worst.actual - worst.expected)):
+                allowed = self.band[0] + self.band[1] * abs(worst.expected)
+                step = float(self.format.spacing(worst.expected))
+                text += (
+                    f"; off by {error:.3g} ({error / step:.3g} ULP of {self.format}), "
+                    f"where {allowed:.3g} ({allowed / step:.3g} ULP) is allowed"
+                )
+            entries.append(("worst", text))
+        if self.tol.problem.reference.format == self.format:
+            differing = float(np.mean(self.actual != self.expected))
+            entries.append(("differing", f"{share(differing)} of the elements are not equal"))
+        rows = [(one.name, f"{one}{': too large' * one.exceeded}") for one in self.averages]
+        return [
+            Section("Elements", entries),
+            Section("Averages (in ULPs at each result, or at the typical one if larger)", rows),
+            Section("The description", [("", warning) for warning in self.warnings]),
+        ]
