@@ -13,8 +13,9 @@ from tolmodel.ops.cast import Cast
 from tolmodel.ops.collectives import AllReduce, ReduceScatter
 from tolmodel.ops.conv import Conv
 from tolmodel.ops.cumsum import Cumsum
-from tolmodel.ops.matmul import Matmul
 from tolmodel.ops.product import Dot
+from tolmodel.ops.quantize import Quantize
+from tolmodel.ops.scaled_matmul import ScaledMatmul
 from tolmodel.ops.scatter import IndexAdd, ScatterAdd
 from tolmodel.ops.sr_mean import SrMean
 from tolmodel.ops.sum import Mean, Sum
@@ -32,7 +33,8 @@ _ALL: tuple[Op, ...] = (
     Cumsum(),
     IndexAdd(),
     ScatterAdd(),
-    Matmul(),
+    ScaledMatmul(),
+    Quantize(),
     Conv(),
 )
 OPS = {name: op for op in _ALL for name in (op.name, *op.aliases)}

@@ -80,6 +80,9 @@ class Reduction(Op):
             found.append(Alternative(f"the reference also has order={kernel.order!r}", same))
         return found
 
+    def figures(self, problem: Problem, comparison: Comparison) -> Mapping[str, float]:
+        return {}
+
     def agreed(self, stated: Mapping[str, Any], **sizes: Any) -> dict[str, Any]:
         """Sizes read from tensors, after checking that the caller has not stated others."""
         for name, size in sizes.items():
@@ -117,6 +120,7 @@ class Reduction(Op):
             assumptions=tuple(self.assumptions(problem, side)),
             warnings=tuple(dict.fromkeys(filter(None, stalls))),
             alternatives=tuple(self.alternatives(problem, side)),
+            figures=self.figures(problem, longest),
         )
 
     def _sides(self, problem: Problem) -> tuple[Side, Side | None]:

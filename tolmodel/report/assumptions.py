@@ -27,6 +27,8 @@ _OPTIONS = {
     "scale": "the magnitude at which atol's steps are measured",
     "dim": "the axis that is reduced",
     "groups": "groups of channels",
+    "scaling": "what shares a float32 scale",
+    "scale_rule": "how a scale is chosen",
 }
 _ROUNDINGS = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
 _ORDERS = {
@@ -135,7 +137,7 @@ def _dtype_meaning(problem: Problem) -> str:
 
 
 def _n_meaning(op: str) -> str:
-    if op.endswith(("softmax", "logsumexp", "norm")):
+    if op.endswith(("softmax", "logsumexp", "norm", "quantize")):
         return "the length of a row"
     return {
         "sr_mean": "draws in each mean",

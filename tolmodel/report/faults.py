@@ -21,6 +21,7 @@ _MEANINGS = {
     "nearest": "round-to-nearest in place of stochastic rounding",
     "unchanged": "an output left as it was before the op",
     "constant": "the same value everywhere",
+    "shuffled_scales": "scales read from the wrong blocks",
     "sign": "the wrong sign",
 }
 

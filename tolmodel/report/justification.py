@@ -36,7 +36,7 @@ def page(tol: Tolerance) -> Page:
         f"For {setting(problem)}.",
         f"{_promise(tol)}.",
     ]
-    figures = [(name, f"{value:.4g}") for name, value in tol.analysis.figures.items()]
+    figures = [(name, f"{value:.7g}") for name, value in tol.analysis.figures.items()]
     changes = [
         (code.keywords(other.arguments), f"{other.when}: {pair(atol, rtol)}{_gain(ratio)}")
         for other, atol, rtol, ratio in _alternatives(tol)

@@ -51,6 +51,22 @@ class Tolerance:
         return self.analysis.basis
 
     @property
+    def max_flips(self) -> int | None:
+        """The most codes in which two correct quantisers differ. None for other ops."""
+        flips = self.analysis.figures.get("max_flips")
+        return None if flips is None else int(flips)
+
+    @property
+    def min_cosine(self) -> float | None:
+        """The lowest cosine of a correct quantised result and its reference, both flattened."""
+        return self.analysis.figures.get("min_cosine")
+
+    @property
+    def min_snr_db(self) -> float | None:
+        """The lowest 10 log10(sum(expected^2) / sum(error^2)) of a correct quantised result."""
+        return self.analysis.figures.get("min_snr_db")
+
+    @property
     def steps(self) -> tuple[Step, ...]:
         """The derivation, from the roundings to the pair."""
         return self.analysis.steps + self.fit.steps

@@ -3,8 +3,9 @@
 from tolmodel.empirical.families.casts import Cast, SrMean
 from tolmodel.empirical.families.collectives import Collective
 from tolmodel.empirical.families.conv import Conv
-from tolmodel.empirical.families.matmul import Matmul
+from tolmodel.empirical.families.functions import Function
 from tolmodel.empirical.families.products import Dot
+from tolmodel.empirical.families.quantized import Quantize, ScaledMatmul
 from tolmodel.empirical.families.scatter import Scatter
 from tolmodel.empirical.families.sums import Cumsum, Sum
 from tolmodel.empirical.family import Family
@@ -17,7 +18,9 @@ _ALL: tuple[type[Family], ...] = (
     Collective,
     Scatter,
     Dot,
-    Matmul,
+    ScaledMatmul,
+    Quantize,
     Conv,
+    Function,
 )
 FAMILIES = {op: family for family in _ALL for op in family.ops}

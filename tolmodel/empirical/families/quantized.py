@@ -1,0 +1,138 @@
+"""Quantisers, and matrix products of what they give."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from tolmodel.empirical.arithmetic import cast
+from tolmodel.empirical.families.matmul import Matmul
+from tolmodel.empirical.family import Batch, Callback, Family, Operands, Runner, rounded
+from tolmodel.formats import Array, Format, as_float64, bf16, fp32
+from tolmodel.formats.scaled import Scaled, as_scaled
+from tolmodel.ops.quantize import faulty
+
+# Rough seconds to quantise one value, and the row that a tensor of unknown shape is given.
+_SECONDS, _ROW = 6e-8, 1024
+
+
+def in_float32(fmt: Scaled, x: Array, outer: Any = None) -> Array:
+    """x as it reads back from a kernel that multiplies by the reciprocal of a float32 scale."""
+    scales = np.maximum(cast(fmt.scales(x, outer), fp32), fp32.smallest_normal)
+    return cast(fmt.codes(cast(x * cast(1 / scales, fp32), fp32), 1.0) * scales, fp32)
+
+
+class Quantize(Family):
+    """A batch is some whole rows, or the whole of a given tensor."""
+
+    ops = ("quantize",)
+    formats = (fp32,)
+
+    @property
+    def granule(self) -> int:
+        if self.problem.has_tensors:
+            return self.outputs
+        return self.problem["n"] or min(self.outputs, _ROW)
+
+    def values(self, elements: int) -> int:
+        return max(elements, self.granule)
+
+    def batches(self, elements: int, rng: Generator) -> Iterator[Batch]:
+        if self.problem.has_tensors:
+            return iter([Batch((rounded(self.arrays[0], fp32).reshape(-1, self.problem["n"]),))])
+        shape = (math.ceil(elements / self.granule), self.granule)
+        return (Batch(self.draw([shape], rng).operands) for _ in itertools.count())
+
+    def exact(self, operands: Operands) -> tuple[Array, Array]:
+        return operands[0].reshape(-1), np.zeros(operands[0].size)
+
+    def _runner(self, fmt: Scaled) -> Runner:
+        def run(batch: Batch, rng: Generator) -> Array:
+            return in_float32(fmt, batch.operands[0]).reshape(-1)
+
+        return Runner(f"emulated {fmt} quantiser ({fmt.rules[0]})", run, _SECONDS, emulated=True)
+
+    def kernels(self) -> list[Runner]:
+        # Two kernels that are compared use one rule, and trials would pair every two.
+        rules = as_scaled(self.problem.dtype).each_rule()
+        return [*map(self._runner, rules[:1] if self.references() else rules)]
+
+    def references(self) -> list[Runner]:
+        if self.problem.reference.kind not in ("kernel", "rounded"):
+            return []
+
+        def moved(operands: Operands, rng: Generator) -> Operands:
+            (x,), ulps = operands, int(self.problem["ulps"])
+            return (x + rng.integers(-ulps, ulps + 1, x.shape) * fp32.spacing(x) * (x != 0),)
+
+        return [self._runner(as_scaled(self.problem.dtype)).after(moved, ", on nearby values")]
+
+    def fault(self, name: str) -> Runner | None:
+        def run(batch: Batch, rng: Generator) -> Array:
+            return faulty(as_scaled(self.problem.dtype), batch.operands[0], name, rng).reshape(-1)
+
+        return Runner(name, run, _SECONDS, emulated=True)
+
+    def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
+        given = self.problem.has_tensors
+        x = self.whole(self.inputs[0], fp32) if given else self.device.tensor(*batch.operands, fp32)
+        return [x], x.shape
+
+
+class ScaledMatmul(Matmul):
+    """Operands with scales are multiplied as they read back in float32. Others are plain."""
+
+    @cached_property
+    def _scaled(self) -> list[Scaled]:
+        dtypes = self.problem.dtypes
+        return [*map(as_scaled, dtypes)] * any(isinstance(fmt, Scaled) for fmt in dtypes)
+
+    @cached_property
+    def _turns(self) -> Iterator[int]:
+        return itertools.count()
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return (fp32, fp32, *super().formats[2:]) if self._scaled else super().formats
+
+    @property
+    def factor_format(self) -> Format:
+        return bf16 if any(fmt.block for fmt in self._scaled) else super().factor_format
+
+    @property
+    def term_precision(self) -> int:
+        return 2 * fp32.precision if self._scaled else super().term_precision
+
+    def seconds(self, elements: int) -> float:
+        return super().seconds(elements) + _SECONDS * self.values(elements) * bool(self._scaled)
+
+    def batch(
+        self, unrounded: Sequence[NDArray[Any]], positions: NDArray[np.int64] | None = None
+    ) -> Batch:
+        batch = super().batch(unrounded, positions)
+        if not self._scaled:
+            return batch
+        # Against the unquantised product, each batch takes the next rule.
+        turn, read = next(self._turns) * bool(batch.unrounded), []
+        for i, (fmt, x) in enumerate(zip(self._scaled, batch.operands, strict=False)):
+            whole = self.problem.has_tensors and fmt.scaling == "tensor"
+            one = fmt.each_rule()[turn % len(fmt.rules)]
+            read.append(in_float32(one, x, self._largest[i] if whole else None))
+        return replace(batch, operands=(*read, *batch.operands[2:]))
+
+    @cached_property
+    def _largest(self) -> list[Array]:
+        return [as_float64(np.abs(x).max()) for x in self.arrays]
+
+    def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
+        """float32 operands: before quantising where the reference is, and else as read back."""
+        if self._scaled and batch.unrounded:
+            batch = replace(batch, operands=batch.unrounded)
+        return super().arguments(batch, kernel)
