@@ -2,8 +2,12 @@
 
 import html
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+# Labels beside their sentences. Not a table, which Jupyter would stripe and align to the right.
+_GRID = "display:grid;grid-template-columns:fit-content(40%) 1fr;gap:.15em 1em;margin:.3em 1.1em"
+_CODE = "white-space:pre-wrap;margin:.3em 1.1em"
 
 
 @dataclass(frozen=True)
@@ -54,19 +58,21 @@ class Page:
         return "\n\n".join(filter(None, blocks))
 
     def html(self) -> str:
-        parts = [_tag("h4", self.headline), *(_tag("div", sentence) for sentence in self.lead)]
+        """It sets no colours, so it follows a notebook's light or dark theme."""
+        parts = [_tag("b", self.headline), *(_tag("div", sentence) for sentence in self.lead)]
         for section in self._filled:
             # The derivation is the longest part, so it starts folded.
             parts.append(f"<details{'' if section.numbered else ' open'} style='margin-top:.6em'>")
             parts.append(f"<summary>{_tag('b', section.title)}</summary>")
             if section.numbered:
                 items = (f"{html.escape(a)}<br>{_tag('code', b)}" for a, b in section.entries)
-                parts.append(_list("ol", items))
+                parts.append(f"<ol>{''.join(f'<li>{item}</li>' for item in items)}</ol>")
             elif section.entries:
-                items = (f"{a and _tag('code', a)} {html.escape(b)}" for a, b in section.entries)
-                parts.append(_list("ul", items))
-            parts.append(f"{section.code and _tag('pre', section.code)}</details>")
-        return f"<div>{''.join(parts)}</div>"
+                rows = "".join(_row(label, sentence) for label, sentence in section.entries)
+                parts.append(f"<div style='{_GRID}'>{rows}</div>")
+            parts.append(f"{section.code and _tag('pre', section.code, _CODE)}</details>")
+        # Without these classes, Jupyter and Sphinx would typeset text between two dollar signs.
+        return f"<div class='tex2jax_ignore mathjax_ignore'>{''.join(parts)}</div>"
 
     @property
     def _filled(self) -> list[Section]:
@@ -103,9 +109,14 @@ def _span(code: str) -> str:
     return f"{fence}{pad}{one_line(code)}{pad}{fence}"
 
 
-def _tag(name: str, text: str) -> str:
-    return f"<{name}>{html.escape(text)}</{name}>"
+def _tag(name: str, text: str, style: str = "") -> str:
+    opening = f"{name} style='{style}'" if style else name
+    return f"<{opening}>{html.escape(text)}</{name}>"
 
 
-def _list(name: str, items: Iterable[str]) -> str:
-    return f"<{name}>{''.join(f'<li>{item}</li>' for item in items)}</{name}>"
+def _row(label: str, sentence: str) -> str:
+    """Still one line where a viewer strips the styles."""
+    if not label:
+        return _tag("div", f"• {sentence}", "grid-column:1/3")
+    cells = f"<span>{_tag('code', label)}</span> {_tag('span', sentence)}"
+    return f"<div style='display:contents'>{cells}</div>"
