@@ -52,6 +52,8 @@ class _Description(TypedDict, total=False):
     dim: int | Sequence[int]
     index: Any
     style: str
+    eps: float
+    variance: str
     scaling: str
     scale_rule: str
     # Where the kernel rounds.

@@ -8,15 +8,18 @@ from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Analysis
 from tolmodel.model.fit import Fit, fit
+from tolmodel.ops.attention import Attention
 from tolmodel.ops.base import Op
 from tolmodel.ops.cast import Cast
 from tolmodel.ops.collectives import AllReduce, ReduceScatter
 from tolmodel.ops.conv import Conv
 from tolmodel.ops.cumsum import Cumsum
+from tolmodel.ops.norms import LayerNorm, RmsNorm
 from tolmodel.ops.product import Dot
 from tolmodel.ops.quantize import Quantize
 from tolmodel.ops.scaled_matmul import ScaledMatmul
 from tolmodel.ops.scatter import IndexAdd, ScatterAdd
+from tolmodel.ops.softmax import LogSoftmax, LogSumExp, Softmax
 from tolmodel.ops.sr_mean import SrMean
 from tolmodel.ops.sum import Mean, Sum
 from tolmodel.ops.ulp_budget import UlpBudget
@@ -36,6 +39,12 @@ _ALL: tuple[Op, ...] = (
     ScaledMatmul(),
     Quantize(),
     Conv(),
+    Softmax(),
+    LogSoftmax(),
+    LogSumExp(),
+    LayerNorm(),
+    RmsNorm(),
+    Attention(),
 )
 OPS = {name: op for op in _ALL for name in (op.name, *op.aliases)}
 

@@ -1,0 +1,1 @@
+"""Softmax, norms and attention: where each rounds, composed from the engine's sums."""

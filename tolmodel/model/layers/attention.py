@@ -1,0 +1,247 @@
+"""Attention: o = softmax(scale * q @ k) @ v, for some queries at a time.
+
+An error d in one score moves the result by p * d * (v - o), and a relative error r in one stored
+weight by p * r * v. Sums of these over the keys are matrix products, as the op itself is.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tolmodel.formats import Array, Format, fp32
+from tolmodel.model.analysis import Step
+from tolmodel.model.cumulants import Error
+from tolmodel.model.layers.inner_sums import features, sum_error
+from tolmodel.model.layers.outputs import Outputs
+from tolmodel.model.layers.roundings import Run, half_step, repeats, rounding, within
+from tolmodel.model.layers.rows import Rows
+from tolmodel.model.layers.softmax import Exponentials, sum_step
+from tolmodel.model.plans import Level
+
+# The cubic that torch's 16-bit flash kernel has for exp on x86 (Vectorized::fexp_u20) is off by
+# up to 1.1e-4 in the exponent of 2.
+_FAST_EXP = 1.1e-4 * math.log(2)
+# The mean of (ULP / 2u x)^2 over a binade, for x evenly spread in its logarithm.
+_BINADE_MEAN = 3 / (8 * math.log(2))
+
+
+@dataclass(frozen=True, eq=False)
+class Queries:
+    """Rows of scaled `scores`, with the sum of the squared products behind each one.
+
+    `values`, `sizes` and `powers` are the sums of v, |v| and v^2 over the keys that each column
+    stands for: (keys, width), or (rows, keys, width) where each row has values of its own.
+    `chance` weighs each result, and `smaller` is the root mean square of the smaller of q and k.
+    """
+
+    scores: Rows
+    squares: Array
+    head_dim: int
+    longest: int
+    values: Array
+    sizes: Array
+    powers: Array
+    smaller: float
+    chance: Any = 1.0
+
+    @cached_property
+    def softmax(self) -> Exponentials:
+        return Exponentials(self.scores)
+
+    @cached_property
+    def result(self) -> Array:
+        return _over(self.softmax.p, self.values)
+
+    def scatter(self, variance: Array) -> Array:
+        """The sum over the keys of variance * (v - o)^2."""
+        o, powers = self.result, _over(variance, self.powers)
+        rest = o * (o * self.scores.sum(variance) - 2 * _over(variance, self.values))
+        return np.maximum(powers + rest, 0)
+
+
+def _over(weights: Array, values: Array) -> Array:
+    return weights @ values if values.ndim == 2 else (weights[:, None] @ values)[:, 0]
+
+
+def attend(queries: Queries, style: str | None, run: Run) -> Outputs:
+    """`style` is "math", "flash", or None for either."""
+    row, o, n = queries.softmax, queries.result, queries.scores.n
+    p, accum, size = row.p, run.accum, np.abs(queries.result)
+    stored = run.kernel.input_precision or run.dtype
+    squares, absolute = _over(p * p, queries.powers), _over(p, queries.sizes)
+    added = row.added(run)
+    growth = 1 / (1 - row.shortfall(run, added))
+
+    parts = {
+        Step(
+            f"finds each score from {queries.head_dim:,} products in {accum}, and takes its exp",
+            "an error d in a score moves the result by p * d * (v - o)",
+        ): _from_scores(queries, style, run),
+        sum_step(run, queries.longest, "weights at most"): added.scaled(growth * size),
+        Step(
+            f"adds up the weighted values in {accum}",
+            "each addition errs by up to u of the partial sum, which is near sqrt(sum((p v)^2))",
+        ): _weighted_sum(queries, squares, absolute, added, run).scaled(growth),
+        # Both sums are rescaled whenever the running maximum rises. Only the last rise or so
+        # finds them near their final size.
+        Step("rescales and divides", "three roundings, each within u of the result"): (
+            rounding(np.maximum(size, np.sqrt(squares)), accum, 3 * (n > 1) or 1) + run.last(o)
+        ),
+    }
+    if style != "math" and not stored.holds(accum):
+        step = Step(
+            f"stores the weights in {stored} for the second product, as flash attention does",
+            "u / sqrt(3) * sqrt(sum((p v)^2)) at most",
+        )
+        parts[step] = _stored_weights(queries, stored, normalised_too=style is None)
+    for fmt, cut in _input_roundings(run):
+        u = fmt.unit_roundoff
+        floor = fmt.smallest_normal**2 * queries.scores.sum(p * p)
+        noise = Error(variance=u * u * (squares + floor) / 3, cap=u * absolute + u * floor**0.5)
+        spread = np.sqrt(queries.scatter(p))
+        step_size = fmt.spacing(size)
+        # Truncation shrinks both the values and the weights.
+        doubt = repeats(spread, step_size) * step_size / 2 + cut * 2 * u * size
+        parts[Step(f"rounds v to {fmt}", "each moves by up to u of itself")] = replace(
+            noise, doubt=doubt, cap=noise.cap * (1 + cut)
+        )
+
+    def dropped() -> Array:
+        share = row.one_share
+        # The key that is left out is an ordinary one.
+        count = np.broadcast_to(queries.scores.count, p.shape[1:])
+        one = queries.values[..., -1, :] / count[-1]
+        return share / np.maximum(1 - share, 1e-30) * (o - one) * (n > 1)
+
+    drawn = queries.scores.law is not None
+    return Outputs(
+        o,
+        queries.scores.weight * queries.chance,
+        parts,
+        dropped,
+        cancels=drawn and size < np.sqrt(squares) / 4,
+        lost=added.doubt,
+        held={("a score", accum): np.abs(row.top)},
+    )
+
+
+def _input_roundings(run: Run) -> list[tuple[Format, bool]]:
+    """The formats that this side rounds its inputs to, and whether it may truncate."""
+    kernel = run.kernel
+    found = [(run.rounded_to, False), (kernel.input_precision, kernel.input_rounding != "nearest")]
+    return [(fmt, cut) for fmt, cut in found if fmt]
+
+
+def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
+    row, rows, d, u = queries.softmax, queries.scores, queries.head_dim, run.accum.unit_roundoff
+    scores = np.where(np.isfinite(rows.x), rows.x, 0) ** 2
+    # A sum's variance is linear in its squared total and its sum of squares, so two sums give
+    # the coefficients. The others are each row's weighty scores, for the shape of their tail.
+    totals = np.concatenate([[1, 0], rows.sum(row.p * scores)[:, 0] ** 0.5])
+    squares = np.concatenate([[1 / d, 1], rows.sum(row.p * queries.squares)[:, 0]])
+    probes = replace(features(totals, squares, d), steadiness=np.zeros(len(totals)))
+    dot = sum_error(run, (run.dtype,) * 2, d, probes, lambda level: _cut(level, totals))
+    variance = np.broadcast_to(dot.variance, totals.shape)
+    kurtosis = (dot.fourth / (variance * variance + 1e-300))[2:, None]
+    # The scale rounds q and k, or the score; each product may round too.
+    of_total, of_squares = variance[0] + dot.doubt[0] ** 2 + 2 * u * u / 3, variance[1] + u * u
+    for fmt, cut in _input_roundings(run):
+        relative = fmt.unit_roundoff * max(fmt.smallest_normal / (queries.smaller or 1.0), 1)
+        of_squares += 2 * relative**2 / 3
+        of_total += cut * (2 * relative) ** 2
+    each = of_total * scores + of_squares * queries.squares + run.exp(row.gap).variance
+    if style != "math" and run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
+        each += _FAST_EXP**2 / 2
+
+    # Where scores err by 1 or more, a key can overtake the first: its p grows by exp(reach).
+    z = run.deviations
+    top = np.take_along_axis(each, row.gap.argmin(axis=1)[:, None], axis=1)
+    reach = z * np.sqrt(each + top) + 1e-300
+    gap = np.where(np.isfinite(rows.x), row.top - rows.x, np.inf)
+    moved = np.exp(np.minimum(reach - gap, 300)) * -np.expm1(-reach) / row.total
+    moves = np.minimum(moved * (np.sqrt(each) / reach), 1 / 2) ** 2
+    variance = queries.scatter(moves)
+    # The tail is as heavy as one score's while few keys carry the error.
+    few = np.minimum(3 * rows.sum(moves * moves) / (rows.sum(moves) ** 2 + 1e-300), 1)
+    # No weight moves by more than all of it.
+    swaps = np.minimum(np.exp(np.minimum(4 * reach - gap, 0)), 1)
+    cap = np.sqrt(queries.scatter(swaps) * rows.sum(swaps)) + 1e-8 * np.abs(queries.result)
+    return Error(variance=variance, fourth=kurtosis * few * variance**2, cap=cap)
+
+
+def _cut(level: Level, total: Any) -> Any:
+    """A matrix unit cuts each term of one sign by half a step of the running sum."""
+    return level.core.aligned.unit_roundoff * level.span * total / 2 if level.core else 0.0
+
+
+def _weighted_sum(
+    queries: Queries, squares: Array, absolute: Array, added: Error, run: Run
+) -> Error:
+    """`added` is the relative error of the weights' own sum, which loses the same small terms."""
+    o, rows, row, n = queries.result, queries.scores, queries.softmax, queries.scores.n
+    found = features(o.ravel(), squares.ravel(), n)
+    if rows.law is None:
+        # Values that drift along the keys make partial sums that are larger than the total.
+        cuts = [n // 4, n // 2, 3 * n // 4]
+        partial = np.max([np.abs(row.p[:, :cut] @ queries.values[:cut]) for cut in cuts], axis=0)
+        wander = np.maximum(partial.ravel() - found.total - 2 * found.scatter, 0)
+        found = replace(found, wander=wander)
+    one_sided = found.total / (absolute.ravel() + 1e-300)
+    active = rows.sum(np.minimum(row.p / run.accum.eps, 12**-0.5) ** 2 * 12)
+    active = np.broadcast_to(active, o.shape).ravel()
+    # Lost terms have the mean of all the values, whichever of them the weights favour.
+    usual = np.abs(queries.values.sum(axis=-2)) / n
+    swamped = (added.doubt * np.maximum(np.abs(o), usual) * usual).ravel()
+    swamped /= np.broadcast_to(queries.sizes.sum(axis=-2) / n + 1e-300, o.shape).ravel()
+
+    def bias(level: Level) -> Any:
+        if level.core:
+            peak = 1 + np.broadcast_to(1 / row.total, o.shape).ravel()
+            return _cut(level, found.total) * one_sided * peak * np.minimum(active / n, 1)
+        step = level.format.eps * found.total * level.span / n
+        # Like terms repeat their error, on partial sums that average half of the total.
+        repeated = repeats(found.scatter / math.sqrt(n), step) * n * step / 4 * (level.span > 2)
+        return np.maximum(2 * swamped, np.minimum(repeated, found.total))
+
+    error = sum_error(run, (run.dtype,) * 2, n, found, bias, active)
+    error = error.map(lambda field: np.broadcast_to(field, found.total.shape).reshape(o.shape))
+    # Each weight is divided by the total, and each product rounded.
+    u = run.accum.unit_roundoff * (n > 1)
+    return error + Error(variance=2 * u * u * squares / 3, cap=2 * u * absolute)
+
+
+def _stored_weights(queries: Queries, fmt: Format, *, normalised_too: bool) -> Error:
+    """Flash kernels round exp(score - running maximum); others round p itself."""
+    row, rows = queries.softmax, queries.scores
+    p, u, n = row.p, fmt.unit_roundoff, rows.n
+    # The largest weight is 1, exactly. The others were found against an earlier maximum, so
+    # their place in the binade is not known.
+    rounded = row.gap > 0
+    known = half_step(row.weights, fmt) / row.total * rounded
+    cap = np.maximum(known, u * p * rounded)
+    variance = np.maximum(known * known, _BINADE_MEAN * (u * p) ** 2 * rounded) / 3
+    lost = p * (row.weights < fmt.smallest_subnormal / 2)
+    if normalised_too:
+        half = np.minimum(half_step(p, fmt), np.where(p > 1 / 2, 1 - p + fp32.eps, 1))
+        cap, variance = np.maximum(cap, half), np.maximum(variance, within(half).variance)
+        lost = p * (p < fmt.smallest_subnormal / 2)
+
+    # Weights within a step of one another round the same way.
+    mean = rows.sum(p * row.gap)
+    spread = np.sqrt(rows.sum(p * (row.gap - mean) ** 2))
+    shared = rows.sum(cap)
+    if rows.law is None:
+        # Given weights may also take a few values, or stand beside one that is far larger.
+        drift = np.abs((fmt.round(row.weights) - row.weights) / row.total @ queries.values)
+        if normalised_too:
+            drift = np.maximum(drift, np.abs((fmt.round(p) - p) @ queries.values))
+        drift = np.maximum(drift - 3 * np.sqrt(_over(variance, queries.powers)), 0)
+    else:
+        drift = np.abs(_over(lost, queries.values))
+    alike = repeats(spread, 2 * shared) * (n > 2)
+    noise = Error(variance=_over(variance, queries.powers), cap=_over(cap, queries.sizes))
+    doubt = np.minimum(alike * shared * np.abs(queries.result) + drift, noise.cap)
+    return replace(noise, doubt=doubt, cap=noise.cap - doubt)

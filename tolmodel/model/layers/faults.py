@@ -1,0 +1,79 @@
+"""What faulty layers would return: central estimates, rounded for real."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array, Rounding
+from tolmodel.model.faults import GAIN
+from tolmodel.model.law import SampledLaw
+from tolmodel.model.layers.outputs import Piece, runs
+
+# About this many of the test's own results are kept.
+_KEPT = 2**17
+# The model takes each ULP at its largest and each bias at the end of its sum, where the averages
+# are about half of that.
+_CENTRAL = 0.5
+# An event is in 99% of runs once they expect this many.
+_NEARLY_SURE = math.log(100)
+
+
+def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str, SampledLaw]:
+    """`rows` is how many independent rows one run compares."""
+    run, rng = replace(runs(problem)[0], rounded_to=None), np.random.default_rng(0)
+    kernel, out = run.kernel, run.kernel.out_dtype
+    narrow = problem.dtype if problem.dtype.precision >= 8 else out
+    order = "sequential" if kernel.order == "any" else kernel.order
+    faulty = replace(
+        kernel,
+        accum_dtype=narrow,
+        reduce_dtype=narrow,
+        order=order,
+        hardware="cpu",
+        torch_allowance=False,
+    )
+    narrows = narrow.precision < run.accum.precision
+    stride = (problem.numel // _KEPT | 1) if problem.has_tensors else 1
+
+    columns = []
+    for piece in pieces:
+        outputs = piece(replace(run, kernel=faulty) if narrows else run)
+        error = outputs.error
+        fields = (outputs.weight, outputs.value, outputs.dropped(), error.doubt, error.variance)
+        columns.append([outputs.flat(column)[::stride] for column in fields])
+    weight, value, dropped, doubt, variance = np.nan_to_num(np.hstack(columns), nan=np.inf)
+    weight = weight / weight.sum()
+
+    def cast(x: Array, rounding: Rounding = kernel.rounding) -> Array:
+        return out.round(np.clip(x, -out.max, out.max), rounding, rng)
+
+    reference = problem.reference.format
+    expected = value if reference is None else reference.round(value)
+
+    def law(actual: Any) -> SampledLaw:
+        return SampledLaw(weight, expected, actual - expected)
+
+    def usual(error: Array) -> Array:
+        """Cut to what nearly every run holds: a row's elements share its error, and its luck."""
+        size = np.abs(value) + weight @ np.abs(value) + 1e-300
+        share = np.abs(error) / size
+        ranked = np.argsort(-share)
+        place = np.searchsorted(np.cumsum(weight[ranked]), min(_NEARLY_SURE / rows, 0.5))
+        most = share[ranked[min(place, len(ranked) - 1)]] * size
+        return np.clip(error, -most, most)
+
+    laws = {
+        "zeros": law(0.0),
+        "gain": law(cast(value * (1 + GAIN))),
+        "dropped_term": law(cast(value + usual(dropped))),
+    }
+    if narrows:
+        noise = doubt * np.sign(value) + np.sqrt(variance) * rng.standard_normal(len(value))
+        laws["narrow_accumulator"] = law(cast(value + usual(_CENTRAL * noise)))
+    if not out.holds(run.accum) and kernel.rounding != "truncate":
+        laws["truncation"] = law(cast(value, "truncate"))
+    return laws

@@ -1,0 +1,115 @@
+"""The errors of single operations, and one side of a layer's comparison."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from tolmodel.describe.kernel import Kernel
+from tolmodel.formats import Array, Format, fp32
+from tolmodel.model.cumulants import Error
+from tolmodel.model.sampling import REACH
+
+# The budget of exp, log and rsqrt. CPU libraries keep within 1 ULP, and GPUs' within 2.
+FUNCTION_ULPS = 2
+_LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A kernel on inputs of `dtype`, and the chance `rate` that one element may fail with.
+
+    `rounded_to` is set where this side rounds inputs that the other side sees unrounded.
+    """
+
+    kernel: Kernel
+    dtype: Format
+    rate: float
+    rounded_to: Format | None = None
+
+    @property
+    def accum(self) -> Format:
+        return self.kernel.accum_dtype
+
+    @property
+    def narrow_allowance(self) -> bool:
+        """Whether torch's op may store intermediates in a format narrower than it computes in."""
+        return self.kernel.torch_allowance and not self.kernel.out_dtype.holds(self.accum)
+
+    @property
+    def deviations(self) -> float:
+        """How many deviations out a failure lies."""
+        return max(-float(ndtri(self.rate / 2)), 3.0)
+
+    def reach(self, error: Error) -> Array:
+        """About the largest size of this error that the rate lets happen."""
+        noise = np.minimum(self.deviations * np.sqrt(error.variance), error.cap)
+        return np.abs(error.bias) + error.doubt + noise
+
+    def last(self, size: Any) -> Error:
+        """The last operation's rounding, unless it is the cast itself."""
+        return Error() if self.accum == self.kernel.out_dtype else rounding(size, self.accum)
+
+    def function(self, size: Any) -> Error:
+        """A library function's error: usually within one ULP. Narrow types round a wide result."""
+        if not self.accum.holds(fp32):
+            return rounding(size, self.accum)
+        ulp = self.accum.eps * np.abs(size)
+        return replace(within(ulp), cap=FUNCTION_ULPS * ulp)
+
+    def exp(self, gap: Array) -> Error:
+        """The relative error of exp(-gap), where gap is the result of a subtraction."""
+        error = within(half_step(gap, self.accum)) + self.function(gap > 0)
+        if self.kernel.hardware == "cpu" or not self.accum.holds(fp32):
+            return error
+        # GPU kernels take exp2(gap * log2(e)), which rounds the constant and the product.
+        constant = abs(float(self.accum.round(_LOG2_E)) / _LOG2_E - 1) or self.accum.eps / 8
+        return error + rounding(gap, self.accum) + within(constant * gap)
+
+
+def within(bound: Any) -> Error:
+    """An error that is uniform up to this bound."""
+    return Error(variance=bound * bound / 3, cap=bound)
+
+
+def rounding(size: Any, fmt: Format, times: int = 1) -> Error:
+    """Roundings of values whose place in their binade is not known: each is within u of itself."""
+    error = within(fmt.unit_roundoff * np.maximum(np.abs(size), fmt.smallest_normal))
+    return error.repeated(times) if times > 1 else error
+
+
+def half_step(value: Any, fmt: Format, moved: Any = 0.0) -> Array:
+    """The most that rounding moves a value that earlier errors have `moved` by up to so much."""
+    size = np.abs(value) + moved
+    return np.minimum(fmt.spacing(size) / 2, size)
+
+
+def averaged(error: Error, share: Array, count: Any) -> Error:
+    """The sum along each row of `count` independent errors, each times its `share`."""
+    weight = share * count
+    return Error(
+        variance=np.sum(error.variance * share * weight, axis=-1, keepdims=True),
+        cap=np.sum(error.cap * weight, axis=-1, keepdims=True),
+    )
+
+
+def trimmed(error: Error) -> Error:
+    """With the cap brought in to as far as the model looks, and the mean of unknown sign.
+
+    A long sum's hard bound is so far out that it would undo the caps of the errors beside it.
+    The second term is the quantile of the exponential tail that a fourth cumulant gives.
+    """
+    heavy = np.sqrt(np.maximum(error.fourth, 0) / (6 * error.variance + 1e-300))
+    far = REACH * np.sqrt(error.variance) + REACH**2 / 2 * heavy
+    doubt = np.abs(error.bias) + error.doubt
+    return Error(0.0, doubt, error.variance, 0.0, error.fourth, np.minimum(error.cap, far))
+
+
+def repeats(spread: Any, step: Any) -> Array:
+    """How much of one rounding error is shared by values that scatter by `spread`.
+
+    It is the first Fourier coefficient of a normal law, doubled for the rest.
+    """
+    return np.minimum(2 * np.exp(-2 * np.minimum(np.pi * spread / (step + 1e-300), 9) ** 2), 1)

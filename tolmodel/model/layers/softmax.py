@@ -1,0 +1,211 @@
+"""softmax, log_softmax and logsumexp: subtract the maximum, take exp, and add up."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tolmodel.formats import Array
+from tolmodel.model.analysis import Step
+from tolmodel.model.cumulants import Error
+from tolmodel.model.layers.inner_sums import Transform, row_sum
+from tolmodel.model.layers.outputs import Outputs
+from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step, within
+from tolmodel.model.layers.rows import Rows
+
+# torch splits a whole-tensor sum among threads above this size (at::internal::GRAIN_SIZE).
+_GRAIN_SIZE = 32768
+# exp(-gap) is zero in float64 from here on.
+_UNDERFLOW = 750.0
+# Entries this far below the maximum are masks, such as -1e4 or -1e9, rather than data.
+_MASK = 5000.0
+
+
+class Exponentials:
+    """The weights exp(x - max) of some rows, and their total."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.top = rows, rows.x.max(axis=-1, keepdims=True)
+        self.gap = np.minimum(self.top - rows.x, _UNDERFLOW)
+        self.weights = np.exp(-self.gap)
+        self.total = rows.sum(self.weights)
+        self.p = self.weights / self.total
+
+    @property
+    def transform(self) -> Transform:
+        # No value of a row is above its maximum, so the law is cut off there.
+        return lambda x, rows: np.exp(np.minimum(x - self.top[rows], 0))
+
+    @cached_property
+    def one_share(self) -> Array:
+        """The share of the total that one term, taken at random, has."""
+        places = np.cumsum(np.broadcast_to(self.rows.count, self.p.shape[-1:]))
+        if self.rows.law is None:
+            return self.p[:, -1:]
+        ranks = np.random.default_rng(0).random(len(self.p)) * self.rows.n
+        return np.take_along_axis(self.p, np.searchsorted(places, ranks)[:, None], axis=1)
+
+    def added(self, run: Run) -> Error:
+        """The relative error that the additions make in the total."""
+        return row_sum(self.rows, self.transform, run, self.weights).scaled(1 / self.total)
+
+    def shortfall(self, run: Run, added: Error) -> Array:
+        """The largest share of the total that can be lost; its largest term never is."""
+        return np.clip(run.reach(added), 1e-300, np.maximum(1 - 1 / self.total, 1e-9))
+
+    def from_terms(self, run: Run, each: Error) -> Error:
+        """The relative error that the terms' own errors make in the total."""
+        # An exp that errs one way, or the same way on equal values, is off by up to half an ULP.
+        shared = Error(doubt=run.accum.unit_roundoff * (1 - 1 / self.total))
+        return averaged(each, self.p, self.rows.count) + shared
+
+    def shifted(self, run: Run) -> tuple[Array, Array, Array]:
+        """How far the inputs' rounding can move each of them, and p when all fall or all rise."""
+        assert run.rounded_to is not None
+        shift = np.minimum(run.rounded_to.spacing(self.rows.x) / 2, _UNDERFLOW / 3)
+        shift = np.where(self.gap < _UNDERFLOW, shift, 0)
+        return shift, self.p * np.exp(-shift), self.p * np.exp(shift)
+
+
+def sum_step(run: Run, n: int, what: str) -> Step:
+    order, u = run.kernel.order, run.accum.unit_roundoff
+    by_hand = f"u * sqrt(n) / 3 = {u * n**0.5 / 3:.2g} of the sum for a sequence"
+    if order == "tree":
+        by_hand = f"about u = {u:.2g} of the sum"
+    return Step(
+        f"adds up {n:,} {what} in {run.accum}, in {order} order",
+        f"by hand {by_hand}, and a bias where terms are lost or repeat",
+    )
+
+
+def _exp_step(run: Run) -> Step:
+    return Step(
+        f"takes exp(x - max) in {run.accum}",
+        f"up to {FUNCTION_ULPS} ULP, and u * |x - max| for each rounding of the argument",
+    )
+
+
+def _input_step(run: Run) -> Step:
+    return Step(f"rounds its inputs to {run.rounded_to}", "each moves by up to half an ULP")
+
+
+def softmax(rows: Rows, run: Run) -> Outputs:
+    row = Exponentials(rows)
+    p, each, added = row.p, run.exp(row.gap), row.added(run)
+    # A total that is too small by the share r makes p too large by r / (1 - r).
+    growth = 1 / (1 - row.shortfall(run, added))
+    # Under the smallest normal number, exp may flush to zero.
+    flushed = Error(doubt=p * (p < run.accum.smallest_normal))
+    parts = {
+        _exp_step(run): (each + row.from_terms(run, each)).scaled(p) + flushed,
+        sum_step(run, rows.n, "exponentials"): added.scaled(growth * p),
+        Step("multiplies by the total's reciprocal", "each rounding is within u of the result"): (
+            within(run.accum.unit_roundoff * p * (row.total > 1)) + run.last(p)
+        ),
+    }
+    if run.rounded_to:
+        _, low, high = row.shifted(run)
+        most = high / (high + np.maximum(rows.sum(low) - low, 0) + 1e-300)
+        least = low / (low + np.maximum(rows.sum(high) - high, 0) + 1e-300)
+        parts[_input_step(run)] = Error(doubt=np.maximum(most - p, p - least))
+    return Outputs(
+        p,
+        rows.weight * rows.count,
+        parts,
+        dropped=lambda: p * row.one_share / np.maximum(1 - row.one_share, 1e-30),
+        lost=added.doubt,
+        held={("the sum of the exponentials", run.accum): row.total},
+    )
+
+
+def log_softmax(rows: Rows, run: Run) -> Outputs:
+    row = Exponentials(rows)
+    finite = np.isfinite(rows.x)
+    gap, log = np.where(finite, row.top - rows.x, 0), np.log(row.total)
+    value = -(gap + log) * finite
+    parts, added = _logarithm(row, run)
+    earlier = run.reach(sum(parts.values(), Error()))
+    subtraction = within(np.minimum(half_step(gap, run.accum), np.abs(row.top)))
+    parts[Step("subtracts the maximum, then the logarithm", "each within half an ULP")] = (
+        subtraction + run.last(np.minimum(np.abs(value), log / run.accum.unit_roundoff))
+    )
+    held = {("the sum of the exponentials", run.accum): row.total}
+    if run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
+        out = run.kernel.out_dtype
+        step = Step(
+            f"may store the total and its logarithm in {out}, as torch's does on a CPU",
+            "u + ulp(log(total)) / 2",
+        )
+        parts[step] = _stored(row, run, earlier)
+        held["the total of torch's log_softmax on a CPU", out] = row.total
+    if run.rounded_to:
+        _, low, high = row.shifted(run)
+        moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
+        own = np.where(finite, run.rounded_to.spacing(rows.x) / 2, 0)
+        parts[_input_step(run)] = Error(doubt=own + moved)
+    return Outputs(
+        value,
+        rows.weight * rows.count * finite,
+        parts,
+        dropped=lambda: -_without_one(row),
+        ordinary=gap < _MASK if rows.law is None else True,
+        lost=added.doubt,
+        held=held,
+    )
+
+
+def logsumexp(rows: Rows, run: Run) -> Outputs:
+    row = Exponentials(rows)
+    log = np.log(row.total)
+    value = row.top + log
+    parts, added = _logarithm(row, run)
+    earlier = run.reach(sum(parts.values(), Error()))
+    parts[Step("adds the maximum", "within u of the result")] = run.last(value)
+    held = {("the sum of the exponentials", run.accum): row.total}
+    if run.narrow_allowance:
+        out = run.kernel.out_dtype
+        terms = row.p * np.expm1(np.minimum(half_step(row.gap, out), row.gap / 2))
+        terms += half_step(row.weights, out) / row.total * (row.gap > 0)
+        moved = rows.sum(terms) + out.unit_roundoff * (rows.n > _GRAIN_SIZE)
+        step = Step(
+            f"may store every intermediate in {out}, as torch's does",
+            "u * E|x - max| + u for the terms, u for their total, ulp(log(total)) / 2",
+        )
+        parts[step] = Error(doubt=moved) + _stored(row, run, earlier + moved)
+        held["the total of torch's logsumexp", out] = row.total
+    if run.rounded_to:
+        _, low, high = row.shifted(run)
+        moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
+        parts[_input_step(run)] = Error(doubt=moved)
+    return Outputs(
+        value,
+        rows.weight,
+        parts,
+        dropped=lambda: _without_one(row),
+        cancels=rows.law is not None and np.abs(value) < log / 2,
+        lost=added.doubt,
+        held=held,
+    )
+
+
+def _logarithm(row: Exponentials, run: Run) -> tuple[dict[Step, Error], Error]:
+    """The errors in log(total), and the relative one that the additions make in the total."""
+    added = row.added(run)
+    shortfall = row.shortfall(run, added)
+    parts = {
+        _exp_step(run): row.from_terms(run, run.exp(row.gap)),
+        sum_step(run, row.rows.n, "exponentials"): added.scaled(-np.log1p(-shortfall) / shortfall),
+        Step("takes the logarithm", f"up to {FUNCTION_ULPS} ULP"): run.function(np.log(row.total)),
+    }
+    return parts, added
+
+
+def _stored(row: Exponentials, run: Run, moved: Any) -> Error:
+    """The error in log(total) when both are stored in the output's format."""
+    out = run.kernel.out_dtype
+    first = np.minimum(half_step(row.total, out, row.total * moved) / row.total, row.total - 1)
+    return within(first) + within(half_step(np.log(row.total), out, moved + first))
+
+
+def _without_one(row: Exponentials) -> Array:
+    return np.log(np.maximum(1 - row.one_share, 1e-300))

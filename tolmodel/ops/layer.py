@@ -1,0 +1,149 @@
+"""What softmax, the norms and attention share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe import layout, values
+from tolmodel.describe.inputs import Distribution, Given
+from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array, Format, as_float64
+from tolmodel.model.analysis import Alternative, Analysis, Step
+from tolmodel.model.cumulants import Error
+from tolmodel.model.law import SampledLaw, ScenarioLaw
+from tolmodel.model.layers.faults import fault_laws
+from tolmodel.model.layers.outputs import Piece, summarise
+from tolmodel.model.layers.roundings import FUNCTION_ULPS
+from tolmodel.model.layers.rows import Rows, drawn_rows
+from tolmodel.model.layers.spread_fit import with_pair
+from tolmodel.model.random_sums import check_range
+from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+
+_ROUNDINGS = (
+    "Rounding errors are independent, apart from the bias of terms that are lost or repeat. "
+    f"exp, log and rsqrt are within {FUNCTION_ULPS} ULP of accum_dtype, which holds every "
+    "intermediate."
+)
+_STALLS = (
+    "The accumulator can stall: it loses a tenth or more of a row's sum, so the pair must be very "
+    "wide. Accumulate in a wider format, or add as a tree; if the kernel already does, say so "
+    "with accum_dtype or order."
+)
+_NOTHING_TO_COMPARE = Analysis(
+    law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
+    basis="proved",
+    steps=(Step("The inputs are empty", "nothing is computed, so nothing is rounded"),),
+    faults=dict,
+    warnings=("The inputs are empty, so this test cannot fail.",),
+)
+
+
+class Layer(Op):
+    """An op lists the pieces of its work, each of which knows where a kernel rounds."""
+
+    @abstractmethod
+    def pieces(self, problem: Problem) -> Iterator[Piece]: ...
+
+    @abstractmethod
+    def length(self, problem: Problem) -> int:
+        """The most terms in one of its sums."""
+
+    @abstractmethod
+    def rows(self, problem: Problem) -> int:
+        """How many rows one run compares."""
+
+    def assumptions(self, problem: Problem) -> list[str]:
+        return [_ROUNDINGS]
+
+    def alternatives(self, problem: Problem) -> list[Alternative]:
+        kernel = problem.kernel
+        # Under a narrower cast, the order makes no difference worth showing.
+        if kernel.order != "any" or not kernel.out_dtype.holds(kernel.accum_dtype):
+            return []
+        tree = self.both(problem, order="tree")
+        return [Alternative("the kernel adds as a tree", tree)] * (self.length(problem) > 3)
+
+    def both(self, problem: Problem, **arguments: Any) -> dict[str, Any]:
+        """Arguments that change both kernels, where the reference is one of any order."""
+        same = {"reference": arguments} if problem.reference.kind == "kernel" else {}
+        return arguments | same
+
+    def analyse(self, problem: Problem) -> Analysis:
+        if not problem.numel or not self.length(problem):
+            return _NOTHING_TO_COMPARE
+        for source in problem.inputs:
+            if isinstance(source, Distribution):
+                check_range((source, problem.dtype), self.length(problem), problem.element_rate)
+        with np.errstate(all="ignore"):
+            law, steps, stalls = summarise(problem, self.pieces(problem))
+        analysis = Analysis(
+            law=law,
+            basis="modelled",
+            steps=tuple(steps),
+            faults=partial(self._faults, problem),
+            assumptions=tuple(self.assumptions(problem)),
+            warnings=(_STALLS,) * stalls,
+            alternatives=tuple(self.alternatives(problem)),
+        )
+        return with_pair(problem, analysis)
+
+    def _faults(self, problem: Problem) -> dict[str, SampledLaw]:
+        with np.errstate(all="ignore"):
+            return fault_laws(problem, self.pieces(problem), self.rows(problem))
+
+    def agreed(self, stated: Mapping[str, Any], **sizes: int) -> dict[str, Any]:
+        """Sizes read from tensors, after checking that the caller has not stated others."""
+        for name, size in sizes.items():
+            if stated.get(name, size) != size:
+                raise ValueError(
+                    f"{name}={stated[name]} contradicts the inputs, which have {name}={size}"
+                )
+        return sizes
+
+
+class RowLayer(Layer):
+    """A layer that works along rows of n values."""
+
+    arguments = COMMON_ARGUMENTS | REDUCTION_ARGUMENTS | {"n": values.size, "dim": layout.as_dims}
+
+    def length(self, problem: Problem) -> int:
+        return problem["n"]
+
+    def rows(self, problem: Problem) -> int:
+        return max(problem.numel // problem["n"], 1)
+
+    def sizes(self, stated: Mapping[str, Any], first: Any, dim: Any = -1) -> dict[str, Any]:
+        """n and dim, from the first input if that is a tensor."""
+        if not isinstance(first, Given):
+            return {"n": self.required(stated, "n", "the length of a row"), "dim": -1}
+        dim = stated.get("dim", dim)
+        axes = {layout.axis(one, first.shape) for one in (dim if isinstance(dim, tuple) else [dim])}
+        return self.agreed(stated, n=math.prod(first.shape[axis] for axis in axes)) | {"dim": dim}
+
+    def read_rows(self, problem: Problem, *, masks: bool = False) -> Iterator[Rows]:
+        """The rows of the first input. With `masks`, they may hold -inf."""
+        first, n, fmt = problem.inputs[0], problem["n"], problem.dtype
+        if isinstance(first, Distribution):
+            yield drawn_rows(first, fmt, n)
+            return
+        array = layout.reduced_last(first, problem["dim"])
+        for piece in layout.pieces(array.shape[:-1], max(layout.PIECE // 2 // n, 1)):
+            yield Rows(read(array[piece], fmt, masks=masks).reshape(-1, n), n)
+
+
+def read(piece: Any, fmt: Format, name: str = "inputs", *, masks: bool = False) -> Array:
+    """Part of a tensor as the kernel sees it, after refusing what no tolerance can cover."""
+    raw = as_float64(piece)
+    x = fmt.round(raw)
+    if (bad := ~np.isfinite(x) & ~(masks & (x < 0))).any():
+        value = raw[bad][0]
+        what = f"{value:g}, which overflows {fmt}" if math.isfinite(value) else value
+        raise ValueError(
+            f"{name} holds {what}; a tolerance needs finite values".replace("nan", "NaN")
+        )
+    return x

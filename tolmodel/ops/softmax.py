@@ -1,0 +1,90 @@
+"""softmax, log_softmax and logsumexp."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tolmodel.describe.inputs import Given
+from tolmodel.describe.problem import Problem
+from tolmodel.model.analysis import Alternative
+from tolmodel.model.layers import softmax
+from tolmodel.model.layers.outputs import Outputs, Piece, runs
+from tolmodel.model.layers.roundings import Run
+from tolmodel.model.layers.rows import Rows
+from tolmodel.ops.layer import RowLayer
+
+
+class Softmax(RowLayer):
+    name = "softmax"
+    summary = "exp(x) over its sum, along rows of n"
+    outputs: ClassVar[Callable[[Rows, Run], Outputs]] = staticmethod(softmax.softmax)
+
+    def describe(self, stated: dict[str, Any]) -> Problem:
+        dtypes, inputs = self.operands(stated, 1)
+        sizes = self.sizes(stated, first := inputs[0])
+        counted = {"numel": self.results(first, sizes["n"])} if isinstance(first, Given) else {}
+        return self.problem(stated, dtypes, inputs, sizes, **counted)
+
+    def results(self, given: Given, n: int) -> int:
+        return math.prod(given.shape)
+
+    def pieces(self, problem: Problem) -> Iterator[Piece]:
+        for rows in self.read_rows(problem, masks=True):
+            yield partial(type(self).outputs, self.unmasked(rows))
+
+    def unmasked(self, rows: Rows) -> Rows:
+        if np.isinf(rows.x.max(axis=1)).any():
+            raise ValueError(f"a row of inputs is all -inf, so its {self.name} is NaN")
+        return rows
+
+    def allowance(self, problem: Problem) -> str | None:
+        """What torch's op stores in the output's format, where that is allowed for."""
+        return None
+
+    def assumptions(self, problem: Problem) -> list[str]:
+        found = [*super().assumptions(problem), "The row's maximum is subtracted first."]
+        if stored := self.allowance(problem):
+            found.append(
+                f"Allows for torch's {self.name}, which stores {stored} in "
+                f"{problem.kernel.out_dtype}. State accum_dtype or order to remove this allowance."
+            )
+        return found
+
+    def alternatives(self, problem: Problem) -> list[Alternative]:
+        accum = problem.kernel.accum_dtype
+        wide = Alternative(f"every intermediate stays in {accum}", {"accum_dtype": accum})
+        return [wide] * bool(self.allowance(problem)) + super().alternatives(problem)
+
+
+class LogSoftmax(Softmax):
+    name = "log_softmax"
+    summary = "x less the logarithm of the sum of exp(x), along rows of n"
+    outputs = staticmethod(softmax.log_softmax)
+
+    def allowance(self, problem: Problem) -> str | None:
+        allowed = runs(problem)[0].narrow_allowance and problem.kernel.hardware in ("any", "cpu")
+        return "a row's total and its logarithm, on a CPU," if allowed else None
+
+
+class LogSumExp(Softmax):
+    name = "logsumexp"
+    summary = "the logarithm of the sum of exp(x), for rows of n"
+    outputs = staticmethod(softmax.logsumexp)
+
+    def results(self, given: Given, n: int) -> int:
+        return math.prod(given.shape) // max(n, 1)
+
+    def rows(self, problem: Problem) -> int:
+        return problem.numel
+
+    def unmasked(self, rows: Rows) -> Rows:
+        # Such a row gives -inf exactly. So does a lone zero give zero.
+        lone = np.where(np.arange(rows.x.shape[1]), -np.inf, 0.0)
+        return replace(rows, x=np.where(np.isinf(rows.x.max(axis=1, keepdims=True)), lone, rows.x))
+
+    def allowance(self, problem: Problem) -> str | None:
+        return "every intermediate" if runs(problem)[0].narrow_allowance else None
