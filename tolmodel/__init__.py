@@ -30,6 +30,8 @@ _HOMES = {
     "normal": "tolmodel.describe.inputs",
     "probe": "tolmodel.api",
     "recommend": "tolmodel.api",
+    "recommend_for": "tolmodel.api",
+    "register_rule": "tolmodel.api",
     "tf32": "tolmodel.formats",
     "ulp": "tolmodel.formats",
     "ulp_distance": "tolmodel.formats",
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
     from tolmodel.api import audit as audit
     from tolmodel.api import probe as probe
     from tolmodel.api import recommend as recommend
+    from tolmodel.api import recommend_for as recommend_for
+    from tolmodel.api import register_rule as register_rule
     from tolmodel.api import verify as verify
     from tolmodel.checks.assertion import assert_close as assert_close
     from tolmodel.checks.diagnosis import Diagnosis as Diagnosis

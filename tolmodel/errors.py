@@ -8,6 +8,10 @@ class NoUsefulTolerance(ValueError):
     """Overflow or NaN leaves no finite pair that a correct kernel would pass."""
 
 
+class UnknownOp(NotImplementedError, ValueError):
+    """A traced function uses an op whose rounding is not known."""
+
+
 class ToleranceWarning(UserWarning):
     """The pair is safe, but the test around it is weak or is not the one described."""
 

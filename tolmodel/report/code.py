@@ -25,8 +25,13 @@ def call(problem: Problem) -> str:
         order = ["op", "dtype", *dict(problem.parameters), *own, *COMMON_ARGUMENTS, *problem.stated]
         stated = {name: problem.stated[name] for name in order if name in problem.stated}
         return f"tolmodel.recommend({keywords(stated)})"
-    options = {k: v for k, v in problem.stated.items() if k in ("reference", "flake_rate")}
-    return f"tolmodel.recommend_for({', '.join(filter(None, ['fn, *args', keywords(options)]))})"
+    # What cannot be written as a literal is stated as `...`, and becomes a variable of that name.
+    options = [
+        f"{name}={name}" if value is ... else keywords({name: value})
+        for name, value in problem.stated.items()
+        if name != "op"
+    ]
+    return f"tolmodel.recommend_for({', '.join(['fn, *args', *options])})"
 
 
 def keywords(arguments: Mapping[str, Any]) -> str:

@@ -1,0 +1,217 @@
+"""recommend_for on whole functions, forward and backward: false alarms, slack, faults and cost.
+
+python -m benchmarks.functions [--seeds 2] [--compile bf16] [--only NAME ...] [--cost]
+"""
+
+import argparse
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+import tolmodel
+from benchmarks.function_cases import CASES, draw
+from tolmodel.formats import as_format
+from tolmodel.model.fit import fit
+from tolmodel.report.defaults import library_defaults
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+LOOSE = 0.05
+# Each pair is also tried on this many sets of inputs that it was not derived from.
+OTHER_INPUTS = 4
+
+
+def results(fn, args, upstream, dtype=None):
+    """The outputs and then the gradients, with the floats first cast to `dtype`."""
+    floats = [x.is_floating_point() for x in args]
+    args = [
+        x.detach().to(dtype).requires_grad_() if f else x for x, f in zip(args, floats, strict=True)
+    ]
+    outputs = as_tuple(fn(*args))
+    upstream = [g.to(y) for g, y in zip(upstream, outputs, strict=True)]
+    grads = torch.autograd.grad(outputs, [x for x in args if x.requires_grad], upstream)
+    return [x.detach() for x in (*outputs, *grads)]
+
+
+def as_tuple(x):
+    return x if isinstance(x, tuple) else (x,)
+
+
+def implementations(fn, args, upstream, compiled=None):
+    found = {"eager": results(fn, args, upstream)}
+    wide = results(fn, args, upstream, torch.float32)
+    found["float32 inside"] = [x.to(args[0].dtype) for x in wide]
+    if compiled:
+        found["compiled"] = results(compiled, args, upstream)
+    return found
+
+
+def used(actual, expected, atol, rtol):
+    """The largest error over its allowance."""
+    error = (actual.double() - expected.double()).abs()
+    return float(torch.where(error == 0, 0, error / (atol + rtol * expected.double().abs())).max())
+
+
+def loosened(tol):
+    pair = fit(replace(tol.problem, flake_rate=LOOSE), tol.analysis)
+    return pair.atol, pair.rtol
+
+
+def comparisons(correct, exact, reference):
+    if reference == "exact":
+        return [(x, exact) for x in correct.values()]
+    kernels = list(correct.values())
+    return [(a, b) for a in kernels for b in kernels if a is not b]
+
+
+def measure(name, dtype, seed, compiled, hardware, tally):
+    fn, args = CASES[name][0], draw(name, DTYPES[dtype], seed)
+    for reference in ("kernel", "exact"):
+        found = tolmodel.recommend_for(
+            fn, *args, gradients=True, reference=reference, hardware=hardware
+        )
+        tols = [tol for tol in (*as_tuple(found.outputs), *found.gradients) if tol]
+        upstream, loose = as_tuple(found.grad_outputs), [loosened(tol) for tol in tols]
+        for other in range(OTHER_INPUTS, -1, -1):
+            inputs = draw(name, DTYPES[dtype], seed + 1000 * other)
+            correct = implementations(fn, inputs, upstream, compiled)
+            exact = results(fn, inputs, upstream, torch.float64)
+            pairs, where = comparisons(correct, exact, reference), "other" if other else "own"
+            for i, tol in enumerate(tols):
+                shares = [used(a[i], b[i], *tol) for a, b in pairs]
+                tally[where, reference, dtype] += [share > 1 for share in shares]
+                tally["loose", where, reference, dtype] += [
+                    used(a[i], b[i], *loose[i]) > 1 for a, b in pairs
+                ]
+                if max(shares) > 1:
+                    tqdm.write(
+                        f"alarm on {where} inputs: {name} {dtype} {reference}, result {i}: {max(shares):.2f}"
+                    )
+                if max(shares) and not other:
+                    tally["slack", reference, dtype].append(1 / max(shares))
+                    tally["by name", name, reference, dtype].append(1 / max(shares))
+        # The faulty kernel keeps float32 inside, so that its fault is all that is wrong with it.
+        faulty = [
+            x.to(DTYPES[dtype])
+            for x in results(partial(fn, bug=True), args, upstream, torch.float32)
+        ]
+        expected = exact if reference == "exact" else correct["eager"]
+        caught = any(used(a, b, *tol) > 1 for a, b, tol in zip(faulty, expected, tols, strict=True))
+        tally["caught", f"tolmodel, reference={reference}", dtype].append(caught)
+    judge_rules(correct, faulty, exact, dtype, tally)
+
+
+def judge_rules(correct, faulty, exact, dtype, tally):
+    default = library_defaults(as_format(dtype))["torch"]
+
+    def flash_attention(kernel):
+        errors = [
+            [(x - e).abs().max() for x, e in zip(k, exact, strict=True)]
+            for k in (kernel, correct["eager"])
+        ]
+        return any(mine > 2 * baseline for mine, baseline in zip(*errors, strict=True))
+
+    def torch_defaults(kernel):
+        return any(used(a, b, *default) > 1 for a, b in zip(kernel, correct["eager"], strict=True))
+
+    for label, fails in (
+        ("FlashAttention's rule", flash_attention),
+        ("torch's defaults", torch_defaults),
+    ):
+        tally["caught", label, dtype].append(fails(faulty))
+        tally["alarms", label, dtype] += [
+            fails(x) for name, x in correct.items() if name != "eager"
+        ]
+
+
+def report(tally, names, dtypes):
+    def row(label, key, show):
+        cells = [tally[(*key, dtype)] for dtype in dtypes]
+        print(
+            f"| {label} | "
+            + " | ".join(show(x) if x else "" for x in [*cells, sum(cells, [])])
+            + " |"
+        )
+
+    count = lambda x: f"{sum(x)} of {len(x):,}"  # noqa: E731
+    share = lambda x: f"{sum(x) / len(x):.1%}"  # noqa: E731
+    median = lambda x: f"{statistics.median(x):.2f}"  # noqa: E731
+    print(f"| | {' | '.join(dtypes)} | all |\n{'|---' * (len(dtypes) + 2)}|")
+    for name in names:
+        row(f"{name}: allowed / largest error", ("by name", name, "kernel"), median)
+    for reference in ("kernel", "exact"):
+        row(f"reference={reference}: allowed / largest error, median", ("slack", reference), median)
+        for where in ("own", "other"):
+            row(f"false alarms on {where} inputs", (where, reference), count)
+            row(f"the same at flake_rate={LOOSE}", ("loose", where, reference), share)
+    for label in dict.fromkeys(key[1] for key in list(tally) if key[0] == "caught"):
+        row(f"faults caught: {label}", ("caught", label), share)
+        if not label.startswith("tolmodel"):
+            row(f"false alarms: {label}", ("alarms", label), share)
+
+
+def cost():
+    """CPU time against the budget of 100 float64 runs and a second, on larger inputs."""
+    heads, rows = (2, 8, 512, 64), (2048, 1024)
+    large = {
+        "mlp_gelu": (CASES["mlp_gelu"][0], [(512, 1024), (2048, 1024), (1024, 2048)]),
+        "silu_and_mul": (CASES["silu_and_mul"][0], [rows, rows]),
+        "softmax": (CASES["softmax"][0], [rows]),
+        "layer_norm": (lambda x, w: F.layer_norm(x, w.shape, w), [rows, (1024,)]),
+        "flash_attention": (CASES["flash_attention"][0], [heads] * 3),
+    }
+    print(
+        "| | dtype | float64 run, s | recommend_for, s | share of the budget |\n|---|---|---|---|---|"
+    )
+    for name, (fn, shapes) in large.items():
+        for dtype in ("bf16", "fp32"):
+            args = [torch.randn(shape).to(DTYPES[dtype]) for shape in shapes]
+            wide = [x.double() for x in args]
+            once = min(seconds(fn, *wide) for _ in range(3))
+            ours = seconds(tolmodel.recommend_for, fn, *args)
+            print(f"| {name} | {dtype} | {once:.3f} | {ours:.2f} | {ours / (100 * once + 1):.0%} |")
+
+
+def seconds(fn, *args):
+    start = time.process_time()
+    fn(*args)
+    return time.process_time() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument(
+        "--compile",
+        nargs="+",
+        choices=DTYPES,
+        default=[],
+        help="also run torch.compile in these; slow until inductor has cached them",
+    )
+    parser.add_argument("--hardware", default="any")
+    parser.add_argument("--cost", action="store_true", help=cost.__doc__)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
+    if options.cost:
+        return cost()
+    tally = defaultdict(list)
+    for name, dtype in tqdm([(n, d) for n in options.only for d in options.dtypes], disable=None):
+        compiled = (
+            torch.compile(CASES[name][0], dynamic=False) if dtype in options.compile else None
+        )
+        for seed in range(options.first_seed, options.first_seed + options.seeds):
+            measure(name, dtype, seed, compiled, options.hardware, tally)
+    report(tally, options.only, options.dtypes)
+
+
+if __name__ == "__main__":
+    main()

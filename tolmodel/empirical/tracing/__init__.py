@@ -1,0 +1,1 @@
+"""Tolerances for any torch function: record its aten ops, then replay them with rounding noise."""

@@ -1,0 +1,193 @@
+"""A recorded run: aten ops that read and write views of storages.
+
+Views need no ops of their own, and a write through one is seen through all the others.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tolmodel.formats import Format, as_format, fp32
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an op rounds.
+
+    kind: "exact" moves or selects values; "pointwise" rounds each result; "mixing" also combines
+        many inputs in each; "random" draws values, which are then held fixed.
+    inner: adds the errors made before the last rounding. compute: stands in for the op itself.
+    ulps, steps: errors of a pointwise op besides its last rounding: this many ULPs of the format
+        that it computes in, and this many more roundings in the format of its result.
+    jump: its result, or that of the argument `decides`, is discontinuous. A "hard" one is
+        meant to be, while a "soft" one, such as a comparison, often selects between equal values.
+    """
+
+    kind: Literal["exact", "pointwise", "mixing", "random"]
+    inner: Callable[..., None] | None = None
+    compute: Callable[..., Any] | None = None
+    ulps: float = 0.0
+    steps: int = 0
+    jump: Literal["hard", "soft"] | None = None
+    decides: str | None = None
+
+
+@dataclass(frozen=True)
+class History:
+    """What lies upstream of a value.
+
+    `roundings` bounds how many reach one element, and `unit` is the coarsest one's unit roundoff.
+    """
+
+    roundings: float = 0
+    unit: float = 0.0
+    ops: frozenset[str] = frozenset()
+    jumps: frozenset[tuple[str, str]] = frozenset()
+
+    def __add__(self, other: "History") -> "History":
+        count = self.roundings + other.roundings
+        return History(
+            count if count < 1000 else math.inf,
+            max(self.unit, other.unit),
+            self.ops | other.ops,
+            self.jumps | other.jumps,
+        )
+
+
+@dataclass(eq=False)
+class Store:
+    """A storage of `size` real numbers. `initial` holds them if no recorded op made them."""
+
+    dtype: torch.dtype
+    size: int
+    device: torch.device
+    initial: Tensor | None = None
+    widened: Tensor | None = None
+    history: History = History()
+
+
+@dataclass(eq=False, slots=True)
+class View:
+    store: Store
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    conj: bool = False
+    neg: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def format(self) -> Format | None:
+        return format_of(self.dtype)
+
+
+@dataclass
+class Notes:
+    """What is known of a node from the whole run, and what its rule has measured."""
+
+    # Its rounding is an output's last, which the law treats exactly; `reused` if ops read it too.
+    last: set[int] = field(default_factory=set)
+    reused: set[int] = field(default_factory=set)
+    # A later product averages its errors, so that their own tail does not matter.
+    averaged: bool = False
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Node:
+    """One op. `label` names the op that the caller sees, of which this may be a part."""
+
+    op: Any
+    name: str
+    label: str
+    rule: Rule
+    arguments: dict[str, Any]
+    reads: list[View]
+    writes: list[View]
+    results: list[View | None]
+    # The format that each result is rounded to; None where it is exact.
+    formats: list[Format | None]
+    # The format of the op's own narrow intermediates, and what its inputs have been through.
+    narrow: Format
+    before: History
+    notes: Notes = field(default_factory=Notes)
+    # Stores that no later op needs.
+    frees: list[Store] = field(default_factory=list)
+
+    @property
+    def wide(self) -> Format:
+        """The format that it computes in."""
+        return widened(self.narrow)
+
+
+@cache
+def format_of(dtype: torch.dtype) -> Format | None:
+    return as_format(dtype.to_real()) if dtype.is_floating_point or dtype.is_complex else None
+
+
+def widened(fmt: Format) -> Format:
+    return fmt if fmt.precision > fp32.precision else fp32
+
+
+@cache
+def defaults(op: Any) -> dict[str, Any]:
+    """Every argument of an op, in order, with its default or None."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def leaves(value: Any, kind: type) -> Iterator[Any]:
+    """The instances of `kind` in nested lists; much quicker than a pytree."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item, kind)
+
+
+def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return [mapped(item, kind, function) for item in value]
+    return value
+
+
+def annotate(nodes: list[Node], outputs: list[View]) -> list[Node]:
+    """The nodes that matter, with what only a walk backward can tell."""
+    # For each store: whether it is an output, and whether exact ops or other ops read it later.
+    uses: dict[Store, set[str]] = {view.store: {"output"} for view in outputs}
+    needed = []
+    for node in reversed(nodes):
+        later = [uses.get(view.store, set()) if view else set() for view in node.results]
+        if any(node.results) and not any(later):
+            continue
+        needed.append(node)
+        touched = {view.store for view in (*node.reads, *node.results) if view}
+        node.frees = [store for store in touched if store not in uses]
+        for place, (view, use) in enumerate(zip(node.results, later, strict=True)):
+            if view and use and use <= {"output", "moved"}:
+                node.notes.last.add(place)
+            elif view and "output" in use and "overwritten" not in use:
+                node.notes.reused.add(place)
+        every = set().union(*later)
+        node.notes.averaged = "averaged" in every
+        dtypes = {view.dtype for view in (*node.reads, *node.results) if view and view.format}
+        moves = node.rule == Rule("exact") and len(dtypes) == 1 and any(node.results)
+        use = {"moved"} if moves and every <= {"output", "moved"} else {"computed"}
+        if node.notes.averaged or node.name.endswith(("mm", "convolution")):
+            use.add("averaged")
+        for view in node.reads:
+            uses.setdefault(view.store, set()).update(use)
+        for view in node.writes:
+            if "computed" in use:
+                uses[view.store].add("overwritten")
+    return needed[::-1]

@@ -1,0 +1,152 @@
+"""Ops that torch does not decompose, or not as its kernels compute them, in simpler ops."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    """As torch does it: op by op, in the format of x."""
+    top = x.amax(dim, keepdim=True)
+    top = top.masked_fill(top.isinf(), 0)
+    total = (x - top).exp().sum(dim, keepdim=keepdim).log()
+    return total + top.reshape(total.shape)
+
+
+def _norm(
+    x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    size = x.abs().to(torch.promote_types(x.dtype.to_real(), dtype or torch.float32))
+    if math.isinf(order):
+        result = (size.amax if order > 0 else size.amin)(dim or (), keepdim)
+    elif order == 0:
+        result = (size != 0).sum(dim, keepdim)
+    else:
+        result = (size**order).sum(dim, keepdim) ** (1 / order)
+    return result.to(dtype or x.dtype.to_real())
+
+
+def _moments(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(dim, keepdim=True)
+    count = x.numel() // max(mean.numel(), 1) - (1 if correction is None else correction)
+    variance = (wide - mean).abs().square().sum(dim, keepdim) / max(count, 0)
+    return variance, mean.reshape(variance.shape)
+
+
+def _variance(x: Tensor, *args: Any, root: bool, mean: bool, **options: Any) -> Any:
+    variance, centre = _moments(x, *args, **options)
+    result = (variance.sqrt() if root else variance).to(x.dtype.to_real())
+    return (result, centre.to(x.dtype)) if mean else result
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    left: Tensor,
+    right: Tensor,
+    bias: Any = None,
+    scale: Any = None,
+    out_dtype: Any = None,
+    fast: bool = False,
+) -> Tensor:
+    result = a.float() @ b.float() * left * right
+    return (result if bias is None else result + bias).to(out_dtype or a.dtype)
+
+
+def _cudnn_batch_norm(x: Tensor, *args: Any) -> Any:
+    return aten.native_batch_norm(x, *args)
+
+
+def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, *args: Any) -> Any:
+    return aten.native_batch_norm_backward(grad, x, *args[:5], True, args[5], [True] * 3)
+
+
+def one_by_one(name: str, *args: Any, **options: Any) -> list[Any]:
+    """A foreach op, as a loop."""
+    op = getattr(aten, {"norm": "linalg_vector_norm"}.get(name, name))
+    rows = [[x[i] if isinstance(x, list) else x for x in args] for i in range(len(args[0]))]
+    if name.startswith(("addcmul", "addcdiv")) and len(args) > 3:
+        return [op(*row[:3], value=row[3]) for row in rows]
+    return [op(*row, **options) for row in rows]
+
+
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """A scan that doubles its stride: a shared maximum could underflow the early terms."""
+    x = x.movedim(dim, 0)
+    for power in range((len(x) - 1).bit_length()):
+        x = torch.cat([x[: 2**power], x[2**power :].logaddexp(x[: -(2**power)])])
+    return x.movedim(0, dim)
+
+
+def _cdist(x: Tensor, y: Tensor, p: float, mode: Any) -> Tensor:
+    return _norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
+def _cdist_backward(grad: Tensor, x: Tensor, y: Tensor, p: float, distance: Tensor) -> Tensor:
+    apart, distance = x.unsqueeze(-2) - y.unsqueeze(-3), distance.unsqueeze(-1)
+    slope = (apart.abs() / distance).nan_to_num() ** (p - 1) * apart.sign()
+    return (grad.unsqueeze(-1) * slope).sum(-2)
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    result = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return result if bias is None else result + bias
+
+
+def _embedding_bag(input: Tensor, weight: Tensor, **a: Any) -> Tensor:
+    if a["max_norm"] or a["scale_grad_by_freq"] or a["padding_idx"] is not None:
+        return F.embedding_bag(input, weight, **a)
+    index, places = input.flatten(), torch.arange(input.numel(), device=input.device)
+    starts = places[:: input.shape[1]] if input.ndim == 2 else a["offsets"]
+    count = len(starts) - (a["include_last_offset"] and input.ndim == 1)
+    bag = torch.bucketize(places, starts[:count].contiguous(), right=True) - 1
+    rows = F.embedding(index, weight)
+    if a["per_sample_weights"] is not None:
+        rows = rows * a["per_sample_weights"].reshape(-1, 1)
+    return rows.new_zeros(count, rows.shape[1]).scatter_reduce(
+        0, bag[:, None].expand_as(rows), rows, a["mode"].replace("max", "amax"), include_self=False
+    )
+
+
+def _unfused(recurrent: Any, *args: Any) -> Any:
+    """Without oneDNN and cuDNN, torch runs a recurrent layer one op at a time."""
+    mkldnn, cudnn = torch.backends.mkldnn, torch.backends.cudnn
+    enabled = mkldnn.enabled, cudnn.enabled
+    mkldnn.enabled = cudnn.enabled = False
+    try:
+        return recurrent(*args)
+    finally:
+        mkldnn.enabled, cudnn.enabled = enabled
+
+
+# By the name of an aten op.
+OPS: dict[str, Callable[..., Any]] = {
+    "logsumexp": _logsumexp,
+    "logcumsumexp": _logcumsumexp,
+    "linalg_vector_norm": _norm,
+    "var": partial(_variance, root=False, mean=False),
+    "std": partial(_variance, root=True, mean=False),
+    "var_mean": partial(_variance, root=False, mean=True),
+    "std_mean": partial(_variance, root=True, mean=True),
+    "_cdist_forward": _cdist,
+    "_cdist_backward": _cdist_backward,
+    "_scaled_mm": _scaled_mm,
+    "cudnn_batch_norm": _cudnn_batch_norm,
+    "miopen_batch_norm": _cudnn_batch_norm,
+    "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
+    "miopen_batch_norm_backward": _cudnn_batch_norm_backward,
+}
+# These are replaced above autograd, which then supplies their backward pass.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    F.bilinear: _bilinear,
+    F.embedding_bag: _embedding_bag,
+    **{f: partial(_unfused, f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
+}
