@@ -14,7 +14,7 @@ import tolmodel
 from benchmarks.diagnosis import BF16, FP16, FP32, PLANTED, correct, cut
 from tolmodel import ops, recommend
 from tolmodel.checks import averages
-from tolmodel.checks.inspection import Inspection, band
+from tolmodel.checks.inspection import Inspection
 from tolmodel.describe import hardware
 from tolmodel.empirical import tensor_core
 
@@ -172,7 +172,9 @@ CORRECT = {
         inputs=tolmodel.constant(0.1),
         **NARROW,
     ),
-    "mean bf16, n=7": summed("mean", BF16, (4096, 7), lambda x: total(x.float() / 7).to(BF16)),
+    "mean bf16, n=7": summed(
+        "mean", BF16, (4096, 7), lambda x: (total(x.float()) * (1 / 7)).to(BF16)
+    ),
     "mean bf16, U(0,1)": summed("mean", BF16, (256, 2048), lambda x: x.mean(-1), **UNIT),
     "all_reduce bf16": summed("all_reduce", BF16, (64, 64, 4), last(BF16), reference="kernel"),
     "all_reduce bf16, 3 ranks": summed("all_reduce", BF16, (64, 64, 3), last(BF16)),
@@ -193,7 +195,7 @@ def inspected(trial, rate=RATE):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
         tol = recommend(op, **description, flake_rate=rate)
-    return Inspection(actual, expected, tol, band(tol), typed=True)
+    return Inspection(actual, expected, tol)
 
 
 def flakes(runs=200):

@@ -86,6 +86,9 @@ def run(cause, seed):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         dtype, k = formats[seed % len(formats)], (64, 200, 512, 1024, 4096)[seed % 5]
+        if cause == "tolerance_under_one_ulp":
+            # Short sums mostly agree to the bit, and then nothing fails.
+            k = max(k, 1024)
         draw = torch.rand if seed % 7 == 6 else torch.randn
         a, b = draw(192, k).to(dtype), draw(k, 256).to(dtype)
         actual, expected = kernel(a, b), (a.float() @ b.float()).to(dtype)

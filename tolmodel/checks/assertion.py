@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tolmodel.checks import causes, elements
-from tolmodel.checks.inspection import Inspection, band
+from tolmodel.checks.inspection import Inspection
 from tolmodel.errors import ToleranceWarning
 from tolmodel.report import code
 from tolmodel.report.layout import Page, Section, share
@@ -37,7 +39,8 @@ def assert_close(actual: Any, expected: Any, tol: Any) -> None:
     Args:
         actual, expected: torch tensors on any device, numpy or JAX arrays, or numbers. Their
             dtypes may differ: they are compared in float64. Or tuples, lists or dicts of them.
-        tol: What `recommend` returned, or the same structure of tolerances.
+        tol: What `recommend` returned, or the same structure of tolerances, in which None asks
+            for equality.
 
     Raises:
         AssertionError: The shapes differ, an element is NaN or outside the band, or an average is
@@ -50,7 +53,7 @@ def assert_close(actual: Any, expected: Any, tol: Any) -> None:
     __tracebackhide__ = True
     for path, *leaf in _leaves("", actual, expected, tol):
         try:
-            check(*leaf)
+            (_check_equal if path and leaf[2] is None else check)(*leaf)
         except (NotClose, TypeError, ValueError) as error:
             if path:
                 error.args = (f"output{path}: {error}",)
@@ -71,13 +74,21 @@ def check(actual: Any, expected: Any, tol: Tolerance) -> None:
         raise NotClose(f"shapes differ: actual is {shape}, expected {tuple(expected.shape)}", tol)
     if not math.prod(shape):
         return
-    seen = Inspection(actual, expected, tol, band(tol), typed)
+    seen = Inspection(actual, expected, tol, typed)
     if seen.wrong_reference:
         raise ValueError(seen.wrong_reference)
     for warning in seen.warnings:
         warnings.warn(warning, ToleranceWarning, stacklevel=_callers_level())
     if not seen.passed:
         raise NotClose(_failure(seen), tol)
+
+
+def _check_equal(actual: Any, expected: Any, _: None) -> None:
+    """For an output with no tolerance: indices, a mask, or a gradient that does not exist."""
+    __tracebackhide__ = True
+    sides = (x.detach().cpu() if hasattr(x, "detach") else x for x in (actual, expected))
+    if not np.array_equal(*sides):
+        raise NotClose("it has no tolerance, so it must be equal to expected, and is not")
 
 
 def _failure(seen: Inspection) -> str:

@@ -6,11 +6,12 @@ depends on the result's place in its cell or on fresh random bits.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
+from tolmodel import ops
 from tolmodel.checks import tails
 from tolmodel.checks.dependence import TIES, Dependence
 from tolmodel.describe.problem import Problem
@@ -27,9 +28,9 @@ SHARE = 0.05
 _EVENTS = 13
 # With fewer elements no limit is below the band.
 FEWEST = 16
-# The laws are made for their tails. In the bulk, real kernels were measured at up to 1.1 times the
-# predicted RMS (python -m benchmarks.assertion). Limits that rely on independence get this margin,
-# and count at most this many groups, so that they never close in on the prediction itself.
+# The laws are calibrated in their tails, so a limit must not close in on their mean. With this
+# margin and at most this many groups, the correct kernels of benchmarks.assertion use about half of
+# any limit that relies on independence.
 _MARGIN, _MOST_GROUPS = 1.25, 256
 
 
@@ -57,6 +58,8 @@ def averages(
     problem, law = tol.problem, tol.analysis.law
     if tol.basis == "stated" or actual.size < FEWEST:
         return []
+    if "max_flips" in tol.analysis.figures:
+        return _of_codes(tol, actual, expected)
     rate = SHARE * problem.flake_rate / _EVENTS
     if isinstance(law, ScenarioLaw):
         return _of_scenarios(problem, law, actual, expected, dependence, growth, rate)
@@ -202,6 +205,21 @@ def _measured(
         Average("RMS error", math.sqrt(np.mean(error * error)), rms),
         *found,
     ]
+
+
+def _of_codes(tol: Tolerance, actual: Array, expected: Array) -> list[Average]:
+    """Two quantisers agree on all but a few codes. A sample has no more flips than the whole."""
+    problem = tol.problem
+    if problem.reference.format != problem.dtype:
+        return []
+    most = tol.analysis.figures["max_flips"]
+    if not problem.has_tensors:
+        shared = replace(problem, flake_rate=SHARE * problem.flake_rate)
+        most = ops.solve(shared)[0].figures["max_flips"]
+    # Neighbouring codes are at least eps / 2 of the larger apart; reading them back moves far less.
+    larger = np.maximum(np.abs(actual), np.abs(expected))
+    flips = np.sum(np.abs(actual - expected) > larger * problem.dtype.eps / 4)
+    return [Average("count of flips", float(flips), most, "codes")]
 
 
 def _of_draws(

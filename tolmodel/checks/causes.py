@@ -17,6 +17,8 @@ from tolmodel.report.layout import pair, share
 UNDER_ONE_ULP, DESCRIPTION, OUTLIER = "tolerance_under_one_ulp", "description", "outlier"
 # The RMS relative error of rounding to nearest, in units of u, for a log-uniform significand.
 _ROUNDING = math.sqrt(1 / (8 * math.log(2)))
+# Order alone, with a float32 accumulator, flips far fewer narrow results than this.
+RARE_FLIPS = 1 / 16
 # A measured size fits a predicted one within this factor.
 _FITS = 2.0
 
@@ -46,18 +48,19 @@ def findings(seen: Inspection) -> list[Finding]:
     """Likeliest first: the more specific the mark, the earlier. Nothing for a passing test."""
     errors = _Errors(seen)
     if seen.passed:
-        # With no limits on the averages, a truncating cast is still unmistakable.
-        return [] if seen.averages else list(errors.truncation())
+        # With no limits on the averages, the marks of a last cast still show.
+        return [] if seen.averages else [*errors.truncation()] or [*errors.many_flips()]
     found = [*_not_finite(seen), *_place(seen)]
+    stray = max(seen.numel / 1000, 3)
     if not found:
-        found = [*errors.marks()]
+        found = errors.marks()
         # A few stray elements are not what the averages describe.
-        vague = not seen.exceeded and seen.scan.outside <= max(seen.numel / 1000, 3)
+        vague = not seen.exceeded and seen.scan.outside <= stray
         found = [one for one in found if not vague or one.cause in ("truncation", "gain", "zeros")]
     test = [*_faults_of_the_test(seen, errors)]
     specific = [one for one in found if one.cause != "extra_rounding"]
     found = [*found, *test] if specific else [*test, *found]
-    if not found and seen.exceeded:
+    if not found and seen.exceeded and not 0 < seen.scan.outside <= stray:
         return [Finding("excess_error", f"the {seen.exceeded[0].name} is {seen.exceeded[0]}")]
     return found or [Finding(OUTLIER, f"{seen.summary}, in no pattern")]
 
@@ -133,7 +136,8 @@ class _Errors:
     def marks(self) -> list[Finding]:
         if self.zeros:
             return [Finding("zeros", "the output is all zeros")]
-        if self.count < FEWEST:
+        # Errors that sit in one element of 256, or fewer, leave no mark on the whole.
+        if self.count < FEWEST or _mean(np.abs(self.error)) < _rms(self.error) / 16:
             return []
         if self.pulled:
             return [Finding("nearest", "results lean to the nearest value, not stochastically")]
@@ -237,13 +241,18 @@ class _Errors:
             # Missing terms take their share of the result with them.
             doubt = 6 * _rms(self.rest * self.value) / math.sqrt(self.count)
             shrinks = abs(self.gain + count / self.terms) < doubt + count / self.terms / 2
-            fits = count > 1 / _FITS**2 and shrinks
+            fits = 1 / _FITS**2 < count < self.terms * 3 / 4 and shrinks
         if fits:
             yield Finding(
                 "dropped_term",
                 f"the errors are those of about {max(round(count), 1):,} of the {self.terms:,} "
                 "terms left out, and do not grow with the result",
             )
+
+    def many_flips(self) -> Iterator[Finding]:
+        narrow = self.on_grid and not self.format.holds(fp32)
+        if narrow and self.count >= 4 * FEWEST and _mean(self.error != 0) > RARE_FLIPS:
+            yield from self._roundings()
 
     def _roundings(self) -> Iterator[Finding]:
         """Errors of a few more roundings to the output format, or of many to a 16-bit one."""
@@ -255,7 +264,8 @@ class _Errors:
             yield Finding(
                 "extra_rounding",
                 f"errors stay near one ULP ({differing} of the elements differ), as when one side "
-                f"rounds an intermediate to {self.format} and the other does not",
+                f"rounds an intermediate to {self.format} and the other does not. If both should "
+                "round alike, test for equality",
             )
             return
         # A sequence of n additions errs by at most sqrt(n) roundings.

@@ -18,6 +18,8 @@ SUMS |= {"dot", "matmul", "conv"}
 # Ops whose results share no inputs, and those whose rows of n results share none with other rows.
 _SEPARATE = (SUMS | {"mean"}) - {"cumsum", "matmul", "conv"}
 _ROWS = {"cumsum", "softmax", "log_softmax", "layer_norm", "rms_norm"}
+# Ops whose results have an exponential or a root as a factor, and so are no ties.
+_IRRATIONAL = {"softmax", "layer_norm", "rms_norm"}
 # An operand whose commonest value has a larger share may put the sums on a coarse lattice.
 _VARIED = 1 / 8
 _OPERAND_VALUES = 2**13
@@ -89,7 +91,7 @@ class Dependence:
         A plain sum that is a tie is exact on both sides, unless it is a tie but for terms so small
         that one side loses them. That needs tiny operands, or few values that may hide some.
         """
-        edge = 0.0 if self._problem.op in SUMS else edge
+        edge = 0.0 if self._problem.op in SUMS | _IRRATIONAL else edge
         if self._problem.op not in SUMS | {"mean"}:
             return min(edge, TIES)
         tiny = sum(np.mean(x < _TINY * np.quantile(x, 0.99)) for x in self._operands if x.size)

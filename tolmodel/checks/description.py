@@ -1,6 +1,5 @@
 """Where `expected` contradicts the test that a tolerance was made for."""
 
-import math
 from functools import lru_cache
 
 import numpy as np
@@ -8,13 +7,12 @@ import numpy as np
 from tolmodel.checks.tails import Histogram
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32, fp64
-from tolmodel.model.analysis import ErrorLaw
 from tolmodel.model.binomial import DrawsLaw
 from tolmodel.model.casting import CastLaw
 from tolmodel.model.law import ScenarioLaw
 from tolmodel.report.tolerance import Tolerance
 
-# Ops whose exact result is their float32 input.
+# Ops whose exact result is their input.
 _CASTS = ("cast", "sr_mean", "quantize")
 # Results this much larger than described use up the pair; this much smaller, they waste two bits.
 _LARGER, _SMALLER = 1.5, 3.0
@@ -28,20 +26,24 @@ def wrong_reference(tol: Tolerance, stored: Format | None, expected: Array) -> s
     out, rounded_to = problem.kernel.out_dtype, problem.reference.format
     if stored is None or tol.basis == "stated":
         return None
+    if problem.op == "quantize" and rounded_to == out:
+        return None  # Codes times their scales are on no grid.
     said = f"the tolerance is for reference={_reference(problem)}"
     if rounded_to is not None and rounded_to.precision <= out.precision:
         if not stored.holds(rounded_to):
             return f"expected is {stored}, but {said}, whose results are {rounded_to}"
-        if stored != rounded_to and problem.op != "quantize" and not _on_grid(expected, rounded_to):
+        if stored != rounded_to and not _on_grid(expected, rounded_to):
             return (
                 f"expected holds {stored} values that are not {rounded_to}, but {said}, whose "
                 "results are. For a wider reference, say reference='exact' or name its dtype"
             )
         return None
     if problem.op in _CASTS:
-        wide_enough = stored.holds(fp32)
+        wide_enough = stored.precision > problem.dtype.precision or stored.holds(fp32)
+    elif rounded_to is not None:
+        wide_enough = stored.holds(rounded_to)
     else:
-        wide_enough = stored.holds(rounded_to) if rounded_to else stored.precision > out.precision
+        wide_enough = stored.holds(fp32) and stored.precision > out.precision
     if wide_enough or stored == fp64:
         return None
     return (
@@ -81,8 +83,10 @@ def wrong_scale(tol: Tolerance, magnitude: float, numel: int, groups: int) -> st
         return None
     if problem.has_tensors and numel == problem.numel:
         low = high = law.mean_magnitude
-    else:
+    elif isinstance(law, ScenarioLaw | CastLaw | DrawsLaw):
         low, high = _plausible_magnitudes(law, 1 << min(groups.bit_length() - 1, 8))
+    else:
+        return None
     # Any share of a scatter's results may have few terms, or none.
     low *= problem.op not in ("index_add", "scatter_add")
     if low / _SMALLER <= magnitude <= high * _LARGER + tol.atol:
@@ -95,13 +99,13 @@ def wrong_scale(tol: Tolerance, magnitude: float, numel: int, groups: int) -> st
 
 
 @lru_cache(maxsize=32)
-def _plausible_magnitudes(law: ErrorLaw, groups: int) -> tuple[float, float]:
+def _plausible_magnitudes(
+    law: ScenarioLaw | CastLaw | DrawsLaw, groups: int
+) -> tuple[float, float]:
     if isinstance(law, ScenarioLaw):
         sizes, weight = np.abs(law.value), law.weight
-    elif isinstance(law, CastLaw | DrawsLaw):
-        sizes, weight = law.cells.magnitude, law.cells.weight
     else:
-        return 0.0, math.inf
+        sizes, weight = law.cells.magnitude, law.cells.weight
     # The scenarios give the shape of the law, and `mean_magnitude` its scale.
     shape = Histogram.of(sizes / (law.mean_magnitude or 1.0), weight / weight.sum())
     shape = shape.without_beyond(_WARNING_RATE / groups)

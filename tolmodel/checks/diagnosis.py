@@ -10,7 +10,7 @@ import numpy as np
 from tolmodel import ops
 from tolmodel.checks import causes, elements
 from tolmodel.checks.causes import Finding
-from tolmodel.checks.inspection import Inspection, band
+from tolmodel.checks.inspection import Inspection
 from tolmodel.describe import values
 from tolmodel.formats import array_format
 from tolmodel.report.layout import Page, Section
@@ -74,7 +74,7 @@ def diagnose(actual: Any, expected: Any, tol: Any) -> Diagnosis:
     if not math.prod(shape):
         raise ValueError("actual and expected are empty, so there is nothing to diagnose")
     tol = tol if isinstance(tol, Tolerance) else _stated(tol, actual)
-    seen = Inspection(actual, expected, tol, band(tol), typed)
+    seen = Inspection(actual, expected, tol, typed)
     found = causes.findings(seen)
     if not found and np.all(np.abs(seen.expected) * (1 - tol.rtol) <= tol.atol):
         blind = Finding(causes.DESCRIPTION, "the band is so wide that an all-zero output passes")
@@ -95,8 +95,7 @@ def _verdict(seen: Inspection, found: list[Finding]) -> Verdict:
     if not found:
         return "noise"
     if found[0].cause == causes.UNDER_ONE_ULP:
-        # Without a model, a flip in one element of sixteen may as well be an extra rounding.
-        rare = seen.averages or np.mean(seen.actual != seen.expected) < 1 / 16
+        rare = seen.averages or np.mean(seen.actual != seen.expected) < causes.RARE_FLIPS
         return "noise" if rare and not seen.exceeded else "unclear"
     worst = seen.scan.worst
     marginal = found[0].cause == causes.OUTLIER and worst is not None and worst.used < _MARGINAL

@@ -20,16 +20,20 @@ from tolmodel.report.tolerance import Tolerance
 _SCALE_GROUPS = 16
 
 
-def band(tol: Tolerance) -> tuple[float, float]:
+def _band(tol: Tolerance) -> tuple[float, float]:
     """The elementwise pair: `tol`'s own where it leaves the averages their share of the rate."""
     problem = tol.problem
     # These are fitted at 75% and 80% of the rate, for numerical errors of at most 15% and 11%.
     if isinstance(tol.analysis.law, ScenarioLaw) or (problem.op == "sr_mean" and problem.inputs):
         return tol.atol, tol.rtol
-    problem = replace(problem, flake_rate=problem.flake_rate * (1 - averages.SHARE))
     if problem.op != "sr_mean" and tol.analysis.pair is not None:
         return tol.atol, tol.rtol
-    refit = ops.solve(problem)[1] if problem.op == "sr_mean" else fit(problem, tol.analysis)
+    # Kept on the tolerance, as a cached_property would be: a cache here would hold its tensors.
+    if "_refit" not in vars(tol):
+        problem = replace(problem, flake_rate=problem.flake_rate * (1 - averages.SHARE))
+        is_mean = problem.op == "sr_mean"
+        vars(tol)["_refit"] = ops.solve(problem)[1] if is_mean else fit(problem, tol.analysis)
+    refit = vars(tol)["_refit"]
     return max(tol.atol, refit.atol), max(tol.rtol, refit.rtol)
 
 
@@ -37,13 +41,11 @@ class Inspection:
     """Of two arrays of one shape, as `elements.as_array` gives them, and not empty."""
 
     @np.errstate(all="ignore")
-    def __init__(
-        self, actual: Any, expected: Any, tol: Tolerance, limits: tuple[float, float], typed: bool
-    ) -> None:
+    def __init__(self, actual: Any, expected: Any, tol: Tolerance, typed: bool = True) -> None:
         """`typed` is false for Python numbers, whose format says nothing about the reference."""
-        self.tol, self.band, self.shape = tol, limits, tuple(actual.shape)
+        self.tol, self.band, self.shape = tol, _band(tol), tuple(actual.shape)
         self.numel = math.prod(self.shape)
-        self.scan = elements.scan(actual, expected, *limits)
+        self.scan = elements.scan(actual, expected, *self.band)
         samples = elements.sample(actual, expected)
         # Masked elements count as zeros, which keeps rows and columns in place.
         self.finite = np.isfinite(samples[0]) & np.isfinite(samples[1])
