@@ -9,26 +9,23 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
+from tolmodel.describe.problem import Problem
+from tolmodel.report.assumptions import setting
+from tolmodel.report.code import keywords
 from tolmodel.report.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Okabe and Ito's colour-blind safe palette. Dashes and markers tell series apart as well.
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-)
-GREY = "#808080"
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+PURPLE, SKY, GREY = "#CC79A7", "#56B4E9", "#808080"
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, RED)
 _DASHES = ("-", "--", "-.", ":")
 _MARKERS = "os^Dv"
 # Characters of the title's small type that fit in an inch.
-_CHARACTERS = 13
+_CHARACTERS = 14
 
 
 def require_matplotlib() -> None:
@@ -65,9 +62,9 @@ def magnitude_axis(ax: Axes, which: Literal["x", "y"], values: Any) -> tuple[flo
     positive = values[values > 0] if values.any() else np.ones(1)
     # Beyond these, matplotlib's own arithmetic leaves float64.
     positive = np.clip(positive, max(1e-280, 1e-200 * positive.max()), 1e280)
-    bulk, high = np.quantile(positive, 0.02), 1.5 * positive.max()
+    bulk, high = np.quantile(positive, 0.02, method="lower"), 1.5 * positive.max()
     if values.size and values.min() >= bulk / 10:
-        low = min(positive.min() / 1.5, high / 12)
+        low = positive.min() / 1.5
         getattr(ax, f"set_{which}scale")("log")
     else:
         linear = 10.0 ** math.floor(math.log10(bulk))
@@ -80,13 +77,22 @@ def magnitude_axis(ax: Axes, which: Literal["x", "y"], values: Any) -> tuple[flo
     return max(low, 0.0), high
 
 
-def finish(ax: Axes, title: str, x: str, y: str) -> Axes:
-    """Label the axes. The legend goes below them, where it covers nothing."""
+def title(problem: Problem) -> str:
+    """What is compared, and below it what the caller said of the kernel."""
+    kernel = {name: value for name, value in problem.stated.items() if name in PRODUCT_ARGUMENTS}
+    return f"{setting(problem)}\n{keywords(kernel)}"
+
+
+def finish(ax: Axes, title: str, x: str, y: str, inset: float = 0) -> Axes:
+    """Label the axes. The legend goes below them, where it covers nothing.
+
+    `inset` is the inches of width that long tick labels will take from the title.
+    """
     from matplotlib.transforms import ScaledTranslation
 
     inches = ax.figure.dpi_scale_trans
-    width = ax.bbox.transformed(inches.inverted()).width
-    lines = [textwrap.fill(line, int(_CHARACTERS * width) + 1) for line in title.splitlines()]
+    width = ax.bbox.transformed(inches.inverted()).width - inset
+    lines = [textwrap.fill(line, max(int(_CHARACTERS * width), 20)) for line in title.splitlines()]
     ax.set_title("\n".join(lines), loc="left", fontsize="medium", parse_math=False)
     ax.set(xlabel=x, ylabel=y)
     ax.grid(alpha=0.25)
@@ -95,8 +101,9 @@ def finish(ax: Axes, title: str, x: str, y: str) -> Axes:
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
         bbox_transform=ax.transAxes + ScaledTranslation(0, -0.5, inches),
-        ncols=2 if width > 5 else 1,
+        ncols=2 if width + inset > 5 else 1,
         frameon=False,
         fontsize="small",
+        markerscale=1.3,
     )
     return ax

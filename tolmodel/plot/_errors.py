@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tolmodel.checks.elements import as_array
 from tolmodel.checks.slabs import slabs
 from tolmodel.describe import values
 from tolmodel.empirical import require_torch
@@ -33,15 +34,13 @@ def tensors(actual: Any, expected: Any, run: dict[str, Any]) -> tuple[Any, Any] 
         raise TypeError("give both actual and expected, or neither to run correct kernels")
     if given := [name for name, value in run.items() if value is not None]:
         raise TypeError(f"{', '.join(given)}: nothing is run when actual and expected are given")
-    actual, expected = (x if hasattr(x, "shape") else as_float64(x) for x in (actual, expected))
+    actual, expected = as_array(actual, "actual"), as_array(expected, "expected")
     if tuple(actual.shape) != tuple(expected.shape):
         raise ValueError(
             f"actual has shape {tuple(actual.shape)} and expected {tuple(expected.shape)}"
         )
     if 0 in actual.shape:
         raise ValueError("actual and expected are empty, so there is nothing to draw")
-    if any("complex" in str(x.dtype) for x in (actual, expected)):
-        raise ValueError("the tensors are complex. Draw real and imaginary parts apart.")
     return actual, expected
 
 

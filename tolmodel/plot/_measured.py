@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tolmodel.api import verify
+from tolmodel.describe import values
 from tolmodel.formats import Array
 from tolmodel.plot import _canvas as canvas
 from tolmodel.plot import _errors as errors
-from tolmodel.report.assumptions import setting
+from tolmodel.report.layout import pair
 from tolmodel.report.tolerance import Tolerance
 
 if TYPE_CHECKING:
@@ -30,17 +31,22 @@ def band(
     expected: Any = None,
     *,
     ax: Axes | None = None,
+    atol: float | None = None,
+    rtol: float | None = None,
     **verify_options: Any,
 ) -> Axes:
     """The band `atol + rtol * |expected|` against real errors, by magnitude.
 
     The errors are `actual - expected`. With no tensors they come from `verify(tol)`, which takes
     the remaining keywords. A large result is drawn as a sample that includes its worst elements.
+    `atol` and `rtol` add another pair, dashed, for comparison.
     """
     canvas.require_matplotlib()
     canvas.require_tolerance(tol)
-    if verify_options.keys() & tol.keys():
-        raise TypeError("band draws tol's own pair; add another to the axes that it returns")
+    other = (
+        tol.atol if atol is None else values.non_negative(atol, "atol"),
+        tol.rtol if rtol is None else values.non_negative(rtol, "rtol"),
+    )
     if sides := errors.tensors(actual, expected, verify_options):
         series = {"errors": _sample(tol, *sides)}
     else:
@@ -61,18 +67,35 @@ def band(
     points = points[:, np.isfinite(points).all(axis=0)]
     low, high = canvas.magnitude_axis(ax, "x", points[0])
     magnitude = np.union1d(low, np.geomspace(low or high * 1e-40, high, 800))
-    allowed = tol.atol + tol.rtol * magnitude
-    canvas.magnitude_axis(ax, "y", np.append(points[1], allowed[-1]))
-    ax.plot(magnitude, allowed, color=canvas.GREY, lw=2, label=f"allowed: {tol}")
+    allowed, compared = (a + r * magnitude for a, r in (tol, other))
+    # Where few errors are above zero, the band itself sets the scale.
+    some = tol.atol + tol.rtol * points[0, ::20]
+    canvas.magnitude_axis(ax, "y", np.append(points[1], [*some, allowed[-1], compared[-1]]))
+    ax.plot(magnitude, allowed, color=canvas.GREY, lw=2, label=f"recommended: {tol}")
     ax.fill_between(magnitude, 0, allowed, color=canvas.GREY, alpha=0.12, lw=0)
+    if other != tuple(tol):
+        ax.plot(
+            magnitude,
+            compared,
+            "--",
+            color=canvas.PURPLE,
+            lw=2,
+            zorder=3,
+            label=f"other: {pair(*other)}",
+        )
     for number, (name, (sample, count, verdict)) in enumerate(series.items()):
-        inside = np.abs(sample[:, errors.used(tol, *sample) <= 1])
+        inside = np.abs(sample[:, (errors.used(tol, *sample) <= 1) & np.isfinite(sample[0])])
         size = f"{sample.shape[1]:,} of " * (sample.shape[1] < count) + f"{count:,}"
-        look = canvas.style(number) | {"linestyle": "", "ms": 3, "mew": 0, "alpha": 0.6}
+        look: dict[str, Any] = canvas.style(number) | {
+            "linestyle": "",
+            "ms": 3,
+            "mew": 0,
+            "alpha": 0.6,
+        }
         ax.plot(*inside, **look, label=f"{name}: {size} elements,\n{verdict}")
     if (outside := errors.used(tol, *points) > 1).any():
         ax.plot(*points[:, outside], "x", color=canvas.RED, ms=4, label="outside the band")
-    return canvas.finish(ax, setting(tol.problem), "|expected|", "|actual - expected|")
+    return canvas.finish(ax, canvas.title(tol.problem), "|expected|", "|actual - expected|")
 
 
 def _sample(tol: Tolerance, actual: Any, expected: Any) -> tuple[Array, int, str]:
@@ -82,7 +105,8 @@ def _sample(tol: Tolerance, actual: Any, expected: Any) -> tuple[Array, int, str
     even, worst = [], np.empty((4, 0))
     for wanted, error in errors.between(actual, expected):
         used = errors.used(tol, wanted, error)
-        outside, not_finite = outside + np.sum(used > 1), not_finite + np.sum(~np.isfinite(error))
+        outside += int(np.sum(used > 1))
+        not_finite += int(np.sum(~np.isfinite(error)))
         rows = np.stack([wanted, error, used, seen + np.arange(len(used))])
         chosen, seen = rows[3] % stride == 0, seen + len(used)
         even.append(rows[:, chosen])
@@ -113,9 +137,11 @@ def tail(
     """
     canvas.require_matplotlib()
     canvas.require_tolerance(tol)
-    run = {"device": device, "kernel": kernel, "trials": trials, "elements": elements, "seed": seed}
+    run: dict[str, Any] = dict(
+        device=device, kernel=kernel, trials=trials, elements=elements, seed=seed
+    )
     sides = errors.tensors(actual, expected, run)
-    pieces = errors.between(*sides) if sides else errors.of_kernels(tol, *run.values())  # type: ignore[arg-type]
+    pieces = errors.between(*sides) if sides else errors.of_kernels(tol, **run)
     counts = np.zeros(len(_SHARES) + 1)
     for piece in pieces:
         counts += np.bincount(_SHARES.searchsorted(errors.used(tol, *piece)), minlength=len(counts))
@@ -123,7 +149,7 @@ def tail(
     measured = (total - counts.cumsum()[:-1]) / total
 
     widest = max(1.25, 1.1 * _SHARES[measured > measured[-1]].max(initial=0))
-    shares = np.union1d(np.linspace(0, 1.25, 51), np.linspace(0, widest, 11))
+    shares = np.union1d(np.linspace(0, 1.25, 126), np.linspace(0, widest, 11))
     predicted = [tol.analysis.law.failure_rate(x * tol.atol, x * tol.rtol) for x in shares]
     rate = tol.problem.element_rate
     label = f"measured on {total:,.0f} elements"
@@ -131,14 +157,16 @@ def tail(
         label += f":\nnone above {_SHARES[0]:g} of the band"
 
     ax = canvas.axes(ax)
-    ax.set(yscale="log", xlim=(0, widest), ylim=(min(rate, 1 / total) / 30, 2))
+    if widest > 4:
+        ax.set_xscale("symlog", linthresh=1)
+    ax.set(xlim=(0, widest), ylim=(min(rate, 1 / total) / 30, 2), yscale="log")
     ax.plot(shares, predicted, "--", color=canvas.ORANGE, lw=2, label="predicted")
     ax.plot(_SHARES, np.where(measured > 0, measured, np.nan), color=canvas.BLUE, label=label)
     ax.axvline(1, color=canvas.GREY, lw=1)
     ax.plot(1, rate, "D", color=canvas.GREY, label=f"promised: {rate:.2g} outside the band")
     return canvas.finish(
         ax,
-        setting(tol.problem),
+        canvas.title(tol.problem),
         "|actual - expected| / (atol + rtol * |expected|)",
         "share of elements with a larger error",
     )

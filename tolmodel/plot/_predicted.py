@@ -12,14 +12,11 @@ import numpy as np
 
 from tolmodel import ops
 from tolmodel.describe import values
-from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
 from tolmodel.describe.orders import as_order, blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import as_format
 from tolmodel.plot import _canvas as canvas
-from tolmodel.report.assumptions import setting
-from tolmodel.report.code import keywords
 from tolmodel.report.faults import CAUGHT
 from tolmodel.report.tolerance import Tolerance
 
@@ -51,6 +48,7 @@ def growth(op: str, dtype: object, *, ax: Axes | None = None, **description: Any
     sizes = sorted({values.size(size, length) for size in sizes})
     orders = stated.pop("order", _ORDERS if "order" in taken else ())
     orders = orders if isinstance(orders, list | tuple) else [orders]
+    orders = [as_order(order, "order") for order in orders]
     if not sizes:
         raise ValueError(f"{length} is empty")
     stated = {"dtype": dtype, "reference": "exact", **stated}
@@ -61,7 +59,7 @@ def growth(op: str, dtype: object, *, ax: Axes | None = None, **description: Any
         str(order or "as described"): [
             _relative_band(ops.restate(first, {length: size, "order": order})) for size in sizes
         ]
-        for order in [as_order(order, "order") for order in orders] or [None]
+        for order in orders or [None]
     }
 
     ax = canvas.axes(ax)
@@ -75,9 +73,8 @@ def growth(op: str, dtype: object, *, ax: Axes | None = None, **description: Any
         ax.set_ylim(min(drawn) / 1.5, max(1.5 * max(drawn), 8 * min(drawn)))
         if max(drawn) > 1:
             ax.axhline(1, color=canvas.GREY, lw=1, label="as large as the result")
-    kernel = keywords({k: v for k, v in first.stated.items() if k in PRODUCT_ARGUMENTS})
     others = tuple((name, None if name == length else value) for name, value in first.parameters)
-    title = f"{setting(replace(first, parameters=others))}\n{kernel}"
+    title = canvas.title(replace(first, parameters=others))
     return canvas.finish(ax, title, length, "allowed error / mean |expected|")
 
 
@@ -109,7 +106,7 @@ def window(tol: Tolerance, *, ax: Axes | None = None) -> Axes:
     end = min((ends[fault] for fault in tol.caught), default=_WIDEST)
     low, high = start / 4, max(10, 10 * end if end < _WIDEST else 0)
     factors = np.union1d(np.geomspace(low, 2, 40), [start, 1, high])
-    rates = [audit(times).flake_rate for times in factors.tolist()]
+    rates = [audit(times).flake_rate or 0.0 for times in factors.tolist()]
 
     ax = canvas.axes(ax)
     # Each fault has a row above the rates, which end at 1.
@@ -119,6 +116,8 @@ def window(tol: Tolerance, *, ax: Axes | None = None) -> Axes:
     ax.set_ylim(10.0**-decades, 10 ** (row * (len(ends) + 0.8)))
     ticks = {10.0**-d: f"1e-{d}" if d else "1" for d in range(0, decades + 1, math.ceil(row))}
     safe = f"safe window: {start:.3g} " + (f"to {end:.3g} times" if end < _WIDEST else "times up")
+    if not tol.caught:
+        end, safe = start, "no safe window: no fault is caught"
     ax.axvspan(start, min(end, high), color=canvas.GREEN, alpha=0.2, lw=0, label=safe)
     ax.axvline(1, color=canvas.GREEN, lw=1)
     bound = "" if audit(1).exact else " (upper estimate)"
@@ -131,8 +130,9 @@ def window(tol: Tolerance, *, ax: Axes | None = None) -> Axes:
         ax.hlines(height, low, reach, canvas.BLUE, lw=6, label=label * (number == 1))
     ax.set_yticks(list(ticks), list(ticks.values()))
     ax.set_yticks([], minor=True)
-    canvas.finish(ax, setting(tol.problem), f"multiple of {tol}", "")
-    ax.set_ylabel("correct runs that fail", y=decades / (decades + row * (len(ends) + 0.8)) / 2)
+    ax.xaxis.set_major_formatter("{x:g}")
+    canvas.finish(ax, canvas.title(tol.problem), f"multiple of {tol}", "", inset=1)
+    ax.set_ylabel("flake rate", y=decades / (decades + row * (len(ends) + 0.8)) / 2)
     return ax
 
 
