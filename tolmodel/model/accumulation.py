@@ -150,8 +150,14 @@ class _Adder:
         possible = self.owner.grids.inexact(step, self.level.part)
         share = np.minimum(possible / np.maximum(added.inexact, 1e-12), 1)
         error = added.error.repeated(share)
-        rarer = np.maximum(1.8 - 3 * share, 0) * added.error.variance * error.variance
-        error = replace(error, fourth=error.fourth + rarer, cap=added.error.cap)
+        # Where a single term leaves the grid, the part errs as that term does: often by a tie.
+        lone = self.owner.grids.on(step)
+        ties = np.maximum(
+            12 * lone.error.variance / (step * step) / np.maximum(lone.inexact, 1e-12), 1
+        )
+        variance = error.variance * (ties + (1 - ties) * possible**2)
+        rarer = np.maximum(1.8 - 3 * share, 0) * variance * variance / np.maximum(share, 1e-12)
+        error = replace(error, variance=variance, fourth=error.fourth + rarer, cap=added.error.cap)
         return Added(error, added.inexact * share, added.slope * share)
 
     def _merged(self, after: Array, step: Array, lattice: Array, finer: Any) -> Added:

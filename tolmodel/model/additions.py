@@ -55,7 +55,7 @@ class GridErrors:
         low, high = int(index.min()), int(index.max())
         if not known[low : high + 1].all():
             for i in low + np.flatnonzero(~known[low : high + 1]):
-                table[:, i] = self._row(2.0 ** (int(i) - 1023), direction)
+                table[:, i] = self._row(np.ldexp(1.0, i - 1023), direction)
             known[low : high + 1] = True
         return table
 

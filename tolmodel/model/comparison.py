@@ -1,5 +1,6 @@
 """From sums to the law of a comparison: what each side adds to them, and how the two differ."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -97,7 +98,8 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
     inputs = envelope(*(Error() if a == b else sums.input_error(a, b) for a, b in pairs))
 
     error = actual.error + inputs.scaled(1 / side.divisor) - expected.error
-    value = sums.value / side.divisor + expected.error.bias
+    unquantized = problem.reference.kind == "unquantized"
+    value = (sums.value - inputs.bias * unquantized) / side.divisor + expected.error.bias
     value = np.sign(value) * np.maximum(np.abs(value) - expected.error.doubt, 0)
     overflows = sum(
         [*actual.overflows.values(), *expected.overflows.values()], np.zeros(len(value))
@@ -168,14 +170,29 @@ def _extras(sums: Sums, side: Side, total: Array, plain_arithmetic: bool) -> dic
         step = fmt.spacing(value * unit / divisor) / unit * divisor
         return regridding(value, step, step * last.eps / fmt.eps * (fmt != last), rounding, 1.0)
 
-    term_bits = sum((kernel.input_precision or fmt).precision for fmt in side.dtypes)
-    if plain_arithmetic and term_bits > accum.precision:
-        # No fused multiply-add is assumed. Each term then moves by up to u of itself.
+    operands = [kernel.input_precision or fmt for fmt in side.dtypes]
+    too_long = sum(fmt.precision for fmt in operands) > accum.precision
+    finest = math.prod(fmt.smallest_subnormal for fmt in operands)
+    too_fine = finest < accum.smallest_subnormal > unit * sums.typical_term * accum.eps**2
+    if plain_arithmetic and (too_long or too_fine):
+        # No fused multiply-add is assumed. Each term then moves by up to u of itself, or of the
+        # smallest normal number. Terms that are alike, or that vanish, all move the same way.
         u = accum.unit_roundoff if kernel.accum_rounding == "nearest" else accum.eps
-        bound = u * np.sqrt(sums.n * sums.squares)
-        repeats = sums.alike | (kernel.accum_rounding == "truncate")
+        floor = accum.smallest_normal / unit * too_fine
+        squares = sums.squares * too_long + np.minimum(sums.n * floor**2, 3 * sums.squares / u**2)
+        repeats = (
+            sums.alike | (kernel.accum_rounding == "truncate") | (sums.typical_term < 4 * u * floor)
+        )
+        size = np.abs(sums.total)
         extras[f"each term rounded to {accum}"] = Error(
-            doubt=repeats * u * np.abs(sums.total), variance=u * u * sums.squares / 3, cap=bound
+            doubt=repeats * np.minimum(u * (size * too_long + sums.n * floor), size),
+            variance=u * u * squares / 3,
+            cap=u * np.sqrt(sums.n * squares),
+        )
+    if 0 < last.precision - out.precision <= 8 and sums.n > 1:
+        # So few bits apart, one tie in the last addition can decide the cast: it is not noise.
+        extras[f"the double rounding, to {last} and then to {out}"] = Error(
+            doubt=last.spacing(total * unit) / unit / 2
         )
     if side.thread_partials:
         # Two threads are the worst case: more partial sums are smaller, and their errors average.

@@ -67,7 +67,8 @@ def _side_steps(who: str, outcome: Outcome, sums: Sums, scale: float) -> list[St
         stages = list(like)
         error = sum((stage.error for stage in stages), Error())
         count = sum(stage.roundings for stage in stages)
-        formula = f"{_by_hand(stages, sums)}; with the smaller and the exact sums counted, {_size(error, sums, scale)}"
+        followed = f"with the smaller and the exact sums counted, {_size(error, sums, scale)}"
+        formula = f"{_by_hand(stages, sums)}; {followed}"
         steps.append(Step(f"{who} makes {count:,} {_kind(stages[0].level)}", formula))
     for name, error in outcome.extras.items():
         steps.append(Step(f"{who}: {name}", _size(error, sums, scale)))
@@ -98,7 +99,8 @@ def _by_hand(stages: list[Stage], sums: Sums) -> str:
     if stage.level.rounding == "truncate":
         return f"{text}; were all like that, {count:,} * ULP / 2 = {count * step / 2:.2g}"
     share = 6 if stage.level.rounding == "stochastic" else 12
-    return f"{text}; were all like that, ULP * sqrt({count:,} / {share}) = {step * math.sqrt(count / share):.2g}"
+    deviation = step * math.sqrt(count / share)
+    return f"{text}; were all like that, ULP * sqrt({count:,} / {share}) = {deviation:.2g}"
 
 
 def _size(error: Error, sums: Sums, scale: float) -> str:

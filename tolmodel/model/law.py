@@ -134,9 +134,9 @@ class _Comparison:
             # Steps are whole while neither side falls into the binade below.
             self.headroom = self.magnitude - self.ramp / fmt.eps
             self.headroom[highest < 2 * fmt.smallest_normal] = np.inf
-            self.magnitude = np.where(
-                self.headroom >= 0, self.magnitude, fmt.round(np.abs(law.value)) / law.unit
-            )
+        if law.expected is not None:
+            grid = np.maximum(law.expected.format.spacing(law.value) / law.unit, 1e-300)
+            self.magnitude = np.floor(self.magnitude / grid) * grid
 
     def chances(self, atol: float, rtol: float) -> Array:
         allowed = atol + rtol * self.magnitude

@@ -100,7 +100,7 @@ def _plan(kernel: Kernel, n: int, core: TensorCore | None) -> Plan:
         levels = _ordered(adding, kernel.order)
     else:
         levels = _on_matrix_unit(adding, kernel, core)
-    if run < n:
+    if kernel.split_k > 1:
         if not kernel.reduce_dtype.holds(accum):
             levels.append(Level(run, run, kernel.reduce_dtype, source=accum))
         across = Level(n, run, kernel.reduce_dtype, kernel.accum_rounding, kernel.reduce_dtype)

@@ -55,11 +55,14 @@ class RandomSums(Sums):
     ) -> None:
         self.operands, self.n = operands, n
         terms = product_terms(*operands) if len(operands) > 1 else operand_terms(*operands[0])
-        typical = terms.size_exceeded(1 / 3) or terms.deviation or operands[0][1].smallest_normal
+        typical = terms.size_exceeded(1 / 3) or terms.deviation or 1.0
         if not math.isfinite(terms.largest * n):
             raise NoUsefulTolerance("the sum overflows float64. Scale the inputs down.")
         self.unit = 2.0 ** max(math.floor(math.log2(typical)), -1000)
-        self.terms, self.typical_term = terms.scaled(1 / self.unit), typical / self.unit
+        self.terms, self.typical_term = (
+            terms.scaled(1 / self.unit),
+            typical / self.unit * bool(terms.largest),
+        )
         self._partial = PartialSums(self.terms)
         self._accumulation = Accumulation(self._partial, self.unit)
         self._paths = paths = weighted_paths(self._partial, n, plans)
@@ -81,7 +84,13 @@ class RandomSums(Sums):
         self.total = self.value - self._pick(self._bias)
 
         lengths, half = np.diff(paths.knots), paths.at(n / 2)
-        within = (n - len(lengths)) * min(self.terms.deviation, 2 * self.typical_term) ** 2
+        # Terms too large to be expected in a sum are the paths' jumps, and are left out here.
+        usual = np.minimum(
+            np.abs(self.terms.value - self.terms.mean), self.terms.size_exceeded(1 / (16 * n))
+        )
+        second, fourth = self.terms.mass @ usual**2, self.terms.mass @ usual**4
+        within = (n - len(lengths)) * second
+        self._squares_variance = (n - len(lengths)) * max(fourth - second**2, 0)
         between = (1 / lengths) @ np.diff(paths.sums, axis=0) ** 2
         self.squares = self._pick(between + within + paths.jump**2 * (n > len(lengths)))
         self.halves = self._pick(half**2 + (total - half) ** 2)
@@ -126,19 +135,23 @@ class RandomSums(Sums):
             _Shift(operand, *views)
             for operand, *views in zip(self.operands, actual, expected, strict=True)
         ]
-        mean_ratio = math.prod(1 + shift.mean_gain for shift in shifts) - 1
+        mean_gain = math.prod(1 + shift.mean_gain for shift in shifts) - 1
         gain = math.prod(1 + shift.gain for shift in shifts) - 1
         drift = self.n * self.terms.mean
-        mean_square = self.terms.mean**2 + self.terms.deviation**2
-        absolute = sum(shift.absolute for shift in shifts) * self.n * mean_square
-        variance = sum(shift.variance for shift in shifts) * self.squares + absolute
+        # What subnormal operands lose, times the other operand, for one term.
+        offset = absolute = 0.0
+        for shift in shifts:
+            others = [other for other in shifts if other is not shift]
+            offset += shift.tiny_mean * math.prod(other.mean for other in others) / self.unit
+            absolute += (shift.tiny_rms * math.prod(other.rms for other in others) / self.unit) ** 2
+        absolute *= self.n
+        relative = sum(shift.variance for shift in shifts)
         largest = sum(shift.largest for shift in shifts)
         return Error(
-            bias=mean_ratio * drift + gain * (self.total - drift),
+            bias=mean_gain * drift + gain * (self.total - drift) + self.n * offset,
             doubt=sum(shift.doubt for shift in shifts) * np.abs(self.total),
-            variance=variance,
-            # The squared terms vary among themselves: products of normals have kurtosis 9.
-            fourth=3 * 8 * variance**2 / self.n * (self.n > len(self._paths.knots)),
+            variance=relative * self.squares + absolute,
+            fourth=3 * relative**2 * self._squares_variance,
             cap=largest * np.sqrt(self.n * self.squares) + 3 * np.sqrt(self.n * absolute),
         )
 
@@ -157,15 +170,18 @@ class _Shift:
         x = np.clip(distribution.at_score(np.concatenate([z, -z])), -fmt.max, fmt.max)
         scale = float(np.abs(x).max()) or 1.0
         shift, x = (seen_as(x, actual) - seen_as(x, expected)) / scale, x / scale
-        power = float(x @ x) or 1.0
+        self.mean, self.rms = scale * float(x.mean()), scale * math.sqrt(np.mean(x * x))
+        # A subnormal's shift is not in proportion to it.
+        tiny = np.abs(x) * scale < fmt.smallest_normal
+        self.tiny_mean = scale * float(np.mean(shift * tiny))
+        self.tiny_rms = scale * math.sqrt(np.mean(shift * shift * tiny))
+        shift, power = shift * ~tiny, float(x @ x) or 1.0
         self.gain = float(shift @ x) / power
         # Where the mean is lost in the spread, its shift says nothing more than the gain does.
         one_sided = abs(x.mean()) > x.std() / 2
         self.mean_gain = float(shift.mean() / x.mean()) if one_sided else self.gain
         rest = shift - self.gain * x
-        tiny = np.abs(x) * scale < fmt.smallest_normal
-        self.absolute = float(rest[tiny] @ rest[tiny]) / power
-        self.variance = float(rest[~tiny] @ rest[~tiny]) / power
+        self.variance = float(rest @ rest) / power
         self.largest = float(np.abs(rest[~tiny] / x[~tiny]).max(initial=0))
         # Three standard errors of the gain, from half as many independent points.
         self.doubt = 3 * math.sqrt(2) * float(np.linalg.norm(rest * x)) / power
