@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tolmodel.describe import layout, values
+from tolmodel.describe.hardware import GPUS
+from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array
+from tolmodel.formats import Array, Format, bf16, fp16
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.comparison import Side
 from tolmodel.model.row_features import Features, Reader
@@ -50,15 +53,33 @@ class Cumsum(AlongAxis):
             parts.append((survey.sums(tensors.shifts), (length - length // 2) / n))
         return list(parts)
 
+    def kernel_defaults(self, stated: Mapping[str, Any], dtype: Format) -> dict[str, Any]:
+        # torch's GPU scan adds in the tensor's own type (ATen/native/cuda/CumsumKernel.cu).
+        on_gpu = stated.get("hardware") in GPUS
+        return (
+            {"accum_dtype": stated.get("out_dtype", dtype)}
+            if on_gpu and dtype in (bf16, fp16)
+            else {}
+        )
+
+    def assumptions(self, problem: Problem, side: Side) -> list[str]:
+        wide = (
+            f"The running sum is kept in {side.kernel.accum_dtype}, as torch's is on a CPU. On a "
+            f"GPU torch keeps it in {side.kernel.out_dtype}: name the hardware to cover that."
+        )
+        return super().assumptions(problem, side) + [wide] * _may_be_narrower(side.kernel)
+
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
         out = side.kernel.out_dtype
         narrow = Alternative(
-            f"the scan is a tree that keeps its partial sums in {out}, as jnp.cumsum does",
-            {"accum_dtype": out, "order": "tree"},
+            f"the scan keeps its sums in {out}, as jnp.cumsum and torch on a GPU do",
+            {"accum_dtype": out},
         )
-        return super().alternatives(problem, side) + [narrow] * (
-            not out.holds(side.kernel.accum_dtype)
-        )
+        return super().alternatives(problem, side) + [narrow] * _may_be_narrower(side.kernel)
+
+
+def _may_be_narrower(kernel: Kernel) -> bool:
+    return kernel.torch_allowance and kernel.hardware == "any" and kernel.out_dtype in (bf16, fp16)
 
 
 def _add_later_half(survey: Survey, read: Reader) -> None:

@@ -1,6 +1,7 @@
 """sum and mean."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS, Kernel
 from tolmodel.describe.problem import Problem
+from tolmodel.formats import Format
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.comparison import Side
 from tolmodel.ops.base import COMMON_ARGUMENTS
@@ -27,9 +29,10 @@ class AlongAxis(Reduction):
     def describe(self, stated: dict[str, Any]) -> Problem:
         dtypes, inputs = self.operands(stated, self.operand_count)
         dim, tensors = stated.get("dim", -1), [x for x in inputs if isinstance(x, Given)]
+        defaults = self.kernel_defaults(stated, dtypes[0])
         if not tensors:
             n = self.required(stated, "n", "the number of terms")
-            return self.problem(stated, dtypes, inputs, {"n": n, "dim": -1})
+            return self.problem(stated, dtypes, inputs, {"n": n, "dim": -1}, **defaults)
         if len({tensor.shape for tensor in tensors}) > 1:
             raise ValueError(f"op {self.name!r} needs inputs of one shape; got {tensors}")
         arrays = [layout.reduced_last(tensor, dim) for tensor in tensors]
@@ -37,7 +40,10 @@ class AlongAxis(Reduction):
             inputs, dim = tuple(Given(array) for array in arrays), -1
         shape = arrays[0].shape
         sizes = self.agreed(stated, n=shape[-1]) | {"dim": dim}
-        return self.problem(stated, dtypes, inputs, sizes, numel=self.results(shape))
+        return self.problem(stated, dtypes, inputs, sizes, numel=self.results(shape), **defaults)
+
+    def kernel_defaults(self, stated: Mapping[str, Any], dtype: Format) -> dict[str, Any]:
+        return {}
 
     def results(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-1])
