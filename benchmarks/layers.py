@@ -48,7 +48,7 @@ def measure(op, dtype, *, values=2**18, seed=0, jax=False, **description):
     family = FAMILIES[problem.op](problem, CPU, ExitStack())
     elements = max(values // (problem["n"] if op == "logsumexp" else 1), 16 * family.granule)
     if op == "attention":
-        elements = max(8 * values // problem["seq_len"], 8 * problem["head_dim"], family.granule)
+        elements = max(4 * values // problem["seq_len"], 32 * problem["head_dim"], family.granule)
     tol = tolmodel.recommend(op, dtype, **description, numel=elements)
     batch, references = next(family.batches(elements, rng)), family.references()
     kernels = family.kernels()
@@ -68,7 +68,7 @@ def cells(op):
     """Every input with every size; formats, kernels and references take turns."""
     sizes = [{"n": n} for n in (2, 13, 1000, 32768)]
     if op == "attention":
-        shapes = ((3, 16, False), (64, 64, True), (256, 32, True), (4096, 64, False))
+        shapes = ((16, 64, False), (32, 16, True), (96, 32, True), (1024, 32, False))
         sizes = [dict(zip(("seq_len", "head_dim", "causal"), x, strict=True)) for x in shapes]
     kinds = [
         ("bf16", {"reference": "exact"}),

@@ -18,6 +18,10 @@ from tolmodel.model.layers.rows import Rows
 from tolmodel.ops.layer import RowLayer
 
 
+def _narrow_on_cpu(problem: Problem) -> bool:
+    return runs(problem)[0].narrow_allowance and problem.kernel.hardware in ("any", "cpu")
+
+
 class Softmax(RowLayer):
     name = "softmax"
     summary = "exp(x) over its sum, along rows of n"
@@ -43,7 +47,7 @@ class Softmax(RowLayer):
 
     def allowance(self, problem: Problem) -> str | None:
         """What torch's op stores in the output's format, where that is allowed for."""
-        return None
+        return "exp(x - max), along an inner axis on a CPU," if _narrow_on_cpu(problem) else None
 
     def assumptions(self, problem: Problem) -> list[str]:
         found = [*super().assumptions(problem), "The row's maximum is subtracted first."]
@@ -66,8 +70,7 @@ class LogSoftmax(Softmax):
     outputs = staticmethod(softmax.log_softmax)
 
     def allowance(self, problem: Problem) -> str | None:
-        allowed = runs(problem)[0].narrow_allowance and problem.kernel.hardware in ("any", "cpu")
-        return "a row's total and its logarithm, on a CPU," if allowed else None
+        return "a row's total and its logarithm, on a CPU," if _narrow_on_cpu(problem) else None
 
 
 class LogSumExp(Softmax):

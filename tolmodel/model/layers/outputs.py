@@ -20,6 +20,9 @@ _TINY = 2.0**-200
 # A kind is a sixteenth of a binade of the result, an eighth of one of its error, and an eighth
 # of the way from pure noise to pure bias.
 _VALUE_SHIFT, _ERROR_SHIFT, _MIXES = 48, 49, 8
+# A rare kind of drawn row has only a few dozen scenarios, so its chance can come out too low:
+# by a factor 1.3 at worst in benchmarks/layers.py.
+_SAMPLING_ERROR = 2
 # An accumulator that loses this share of its sum has stalled.
 _STALLED = 0.1
 
@@ -45,7 +48,7 @@ class Outputs:
 
     @property
     def error(self) -> Error:
-        return sum(self.parts.values(), Error())
+        return sum(map(trimmed, self.parts.values()), Error())
 
     def flat(self, array: Any) -> Array:
         return np.broadcast_to(array, self.value.shape).ravel()
@@ -97,7 +100,7 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
             for (name, fmt), held in {("the result", out): size, **side.held}.items():
                 tally((name, fmt), side, held >= fmt.max + fmt.spacing(fmt.max) / 2)
         error = errors[0] + errors[-1] if other else errors[0]
-        kinds.append(_kinds(outputs, trimmed(error), run.deviations))
+        kinds.append(_kinds(outputs, error, run.deviations))
         if len(kinds) > 16:
             kinds = [_pooled(np.hstack(kinds), run.deviations)]
 
@@ -109,7 +112,7 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
     weight, value, doubt, variance, fourth, cap = _pooled(np.hstack(kinds), run.deviations)
     reference = problem.reference.format
     law = ScenarioLaw(
-        weight / total,
+        weight / total * (1 if problem.has_tensors else _SAMPLING_ERROR),
         value,
         Error(0.0 * doubt, doubt, variance, 0.0 * doubt, fourth, cap),
         Cast(run.kernel.out_dtype, run.kernel.rounding),

@@ -59,9 +59,9 @@ class Run:
         ulp = self.accum.eps * np.abs(size)
         return replace(within(ulp), cap=FUNCTION_ULPS * ulp)
 
-    def exp(self, gap: Array) -> Error:
-        """The relative error of exp(-gap), where gap is the result of a subtraction."""
-        error = within(half_step(gap, self.accum)) + self.function(gap > 0)
+    def exp(self, gap: Array, exact: Any = False) -> Error:
+        """The relative error of exp(-gap), where gap comes from a subtraction, `exact` or not."""
+        error = within(np.where(exact, 0, half_step(gap, self.accum))) + self.function(gap > 0)
         if self.kernel.hardware == "cpu" or not self.accum.holds(fp32):
             return error
         # GPU kernels take exp2(gap * log2(e)), which rounds the constant and the product.

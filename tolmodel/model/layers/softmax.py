@@ -45,13 +45,24 @@ class Exponentials:
         ranks = np.random.default_rng(0).random(len(self.p)) * self.rows.n
         return np.take_along_axis(self.p, np.searchsorted(places, ranks)[:, None], axis=1)
 
+    def each(self, run: Run) -> Error:
+        """The relative error of each weight."""
+        # Two inputs subtract exactly where their difference has room for the last bits of both.
+        lattice = run.dtype.spacing(np.minimum(np.abs(self.rows.x), np.abs(self.top)))
+        return run.exp(self.gap, exact=run.accum.spacing(self.gap) <= lattice)
+
     def added(self, run: Run) -> Error:
         """The relative error that the additions make in the total."""
         return row_sum(self.rows, self.transform, run, self.weights).scaled(1 / self.total)
 
     def shortfall(self, run: Run, added: Error) -> Array:
-        """The largest share of the total that can be lost; its largest term never is."""
-        return np.clip(run.reach(added), 1e-300, np.maximum(1 - 1 / self.total, 1e-9))
+        """The largest share of the total that can be lost."""
+        # The largest term never is. And until the sum's ULP outgrows a term, half of it arrives.
+        term = self.rows.sum(self.p * self.weights) / 2
+        stall = term / max(run.accum.eps, run.kernel.reduce_dtype.eps)
+        kept = np.minimum(stall, self.rows.sum(self.weights * (self.weights >= term)) / 2)
+        most = 1 - np.maximum(kept, 1) / self.total
+        return np.clip(run.reach(added), 1e-300, np.maximum(most, 1e-9))
 
     def from_terms(self, run: Run, each: Error) -> Error:
         """The relative error that the terms' own errors make in the total."""
@@ -59,12 +70,12 @@ class Exponentials:
         shared = Error(doubt=run.accum.unit_roundoff * (1 - 1 / self.total))
         return averaged(each, self.p, self.rows.count) + shared
 
-    def shifted(self, run: Run) -> tuple[Array, Array, Array]:
-        """How far the inputs' rounding can move each of them, and p when all fall or all rise."""
+    def shifted(self, run: Run) -> tuple[Array, Array]:
+        """Each weight over the total, when its input is rounded down and when it is rounded up."""
         assert run.rounded_to is not None
         shift = np.minimum(run.rounded_to.spacing(self.rows.x) / 2, _UNDERFLOW / 3)
         shift = np.where(self.gap < _UNDERFLOW, shift, 0)
-        return shift, self.p * np.exp(-shift), self.p * np.exp(shift)
+        return self.p * np.exp(-shift), self.p * np.exp(shift)
 
 
 def sum_step(run: Run, n: int, what: str) -> Step:
@@ -91,7 +102,7 @@ def _input_step(run: Run) -> Step:
 
 def softmax(rows: Rows, run: Run) -> Outputs:
     row = Exponentials(rows)
-    p, each, added = row.p, run.exp(row.gap), row.added(run)
+    p, each, added = row.p, row.each(run), row.added(run)
     # A total that is too small by the share r makes p too large by r / (1 - r).
     growth = 1 / (1 - row.shortfall(run, added))
     # Under the smallest normal number, exp may flush to zero.
@@ -103,8 +114,16 @@ def softmax(rows: Rows, run: Run) -> Outputs:
             within(run.accum.unit_roundoff * p * (row.total > 1)) + run.last(p)
         ),
     }
+    if run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
+        out = run.kernel.out_dtype
+        step = Step(
+            f"may store exp(x - max) in {out}, as torch's does on a CPU along an inner axis",
+            "half an ULP of it, over the total",
+        )
+        half = half_step(row.weights, out, row.weights * run.reach(each)) * (row.gap > 0)
+        parts[step] = within(np.minimum(half, 1 - row.weights + run.accum.eps) / row.total)
     if run.rounded_to:
-        _, low, high = row.shifted(run)
+        low, high = row.shifted(run)
         most = high / (high + np.maximum(rows.sum(low) - low, 0) + 1e-300)
         least = low / (low + np.maximum(rows.sum(high) - high, 0) + 1e-300)
         parts[_input_step(run)] = Error(doubt=np.maximum(most - p, p - least))
@@ -139,7 +158,7 @@ def log_softmax(rows: Rows, run: Run) -> Outputs:
         parts[step] = _stored(row, run, earlier)
         held["the total of torch's log_softmax on a CPU", out] = row.total
     if run.rounded_to:
-        _, low, high = row.shifted(run)
+        low, high = row.shifted(run)
         moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
         own = np.where(finite, run.rounded_to.spacing(rows.x) / 2, 0)
         parts[_input_step(run)] = Error(doubt=own + moved)
@@ -174,7 +193,7 @@ def logsumexp(rows: Rows, run: Run) -> Outputs:
         parts[step] = Error(doubt=moved) + _stored(row, run, earlier + moved)
         held["the total of torch's logsumexp", out] = row.total
     if run.rounded_to:
-        _, low, high = row.shifted(run)
+        low, high = row.shifted(run)
         moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
         parts[_input_step(run)] = Error(doubt=moved)
     return Outputs(
@@ -193,7 +212,7 @@ def _logarithm(row: Exponentials, run: Run) -> tuple[dict[Step, Error], Error]:
     added = row.added(run)
     shortfall = row.shortfall(run, added)
     parts = {
-        _exp_step(run): row.from_terms(run, run.exp(row.gap)),
+        _exp_step(run): row.from_terms(run, row.each(run)),
         sum_step(run, row.rows.n, "exponentials"): added.scaled(-np.log1p(-shortfall) / shortfall),
         Step("takes the logarithm", f"up to {FUNCTION_ULPS} ULP"): run.function(np.log(row.total)),
     }
