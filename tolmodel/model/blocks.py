@@ -22,12 +22,17 @@ from tolmodel.model.random_sums import RESOLUTION
 # The share of the flake rate that is given to an outer scale beyond those that are followed.
 OUTER_SHARE = 1 / 16
 # Values drawn for each operand, and the scenarios made of them.
-_VALUES, _SCENARIOS = 2**18, 2**13
+_VALUES, _SCENARIOS = 2**18, 2**14
 _MOST_BLOCKS = 2**14
 # One block in this many is an ordinary draw.
 _PLAIN = 4
+# The others' deviation, over the rarest score: a tenth of them then lie beyond it.
+_WIDE = 0.6
 # In a narrower block the other terms are too few to stand in for outcomes that were not drawn.
 _NARROW = 8
+# About a hundred blocks fall where one term decides the tail. The worst of them was measured at
+# 0.72 of the true worst (both factors saturated), which is then two of these deviations away.
+_BLUR = 0.2
 
 
 def beyond(source: Distribution, size: Any) -> Array:
@@ -63,17 +68,25 @@ def outer_maxima(
 
 
 def draw(sources: Sequence[Distribution], width: int, rarest: float) -> tuple[Array, list[Array]]:
-    """Weighted blocks of each source, which reach values as rare as `rarest`."""
-    count, reach = min(_VALUES // width, _MOST_BLOCKS), min(-ndtri(rarest), sampling.REACH)
-    scores = np.random.default_rng(0).standard_normal((len(sources), count, width))
+    """Weighted blocks of each source, which reach values as rare as `rarest`.
+
+    In most, one value of each source is drawn far too widely. They meet in one term half of the
+    time, and else fall anywhere: an outlier also coarsens its neighbours, whatever it multiplies.
+    """
+    count, spread = min(_VALUES // width, _MOST_BLOCKS), max(-ndtri(rarest) * _WIDE, 1.0)
+    rng, wide = np.random.default_rng(0), np.arange(count // _PLAIN, count)
+    scores = rng.standard_normal((len(sources), count, width))
     for dimension, one in enumerate(scores):
-        one[count // _PLAIN :, 0] = reach * (
-            2 * sampling.even(count - count // _PLAIN, dimension) - 1
-        )
+        places = rng.integers(width, size=len(wide)) * (wide % 2)
+        one[wide, places] = spread * ndtri(sampling.even(len(wide), dimension))
     # Any place in a block could have been the widened one, so all share the weight.
-    ratio = (np.abs(scores) <= reach) / (2 * reach * sampling.normal_density(scores))
-    weight = 1 / (1 + (_PLAIN - 1) * ratio.prod(axis=0).mean(axis=-1))
-    blocks = [source.at_score(z) for source, z in zip(sources, scores, strict=True)]
+    ratio = np.exp(np.minimum(scores**2 * (1 - spread**-2) / 2, 300)) / spread
+    together, apart = ratio.prod(axis=0).mean(axis=-1), ratio.mean(axis=-1).prod(axis=0)
+    weight = 1 / (1 + (_PLAIN - 1) * (together + apart) / 2)
+    blocks = [
+        source.at_score(z.clip(-sampling.REACH, sampling.REACH))
+        for source, z in zip(sources, scores, strict=True)
+    ]
     return weight / weight.sum(), blocks
 
 
@@ -93,15 +106,18 @@ def summed(
     `errors` has the terms' errors for each kind of kernel; the result covers them all.
     """
     energies = [np.einsum("ij,ij->i", x, x) for x in (terms, *errors)]
-    size = sum(x / (weight @ x or 1.0) for x in (energies[0], np.maximum.reduce(energies[1:])))
+    # A block stands out by its terms, by their errors, or by errors that share a sign.
+    common = np.maximum.reduce([error.sum(axis=-1) ** 2 for error in errors])
+    measures = energies[0], np.maximum.reduce([common, *energies[1:]])
+    size = sum(x / (weight @ x or 1.0) for x in measures)
     order = np.argsort(size)
     weight, totals, others = weight[order], terms.sum(axis=-1)[order], count - 1
     # The chance that a block stands out most, from the chance that one stands out more.
     with np.errstate(divide="ignore"):
         above = np.append(np.minimum(np.cumsum(weight[::-1])[::-1], 1), 0)
         chance = np.diff(np.expm1(count * np.log1p(-above)))
-    # Half of the scenarios go where the chance is, and half evenly to the blocks beyond.
-    rare = np.cumsum(chance) > 0.5
+    # Half of the scenarios go where the chance is, and half evenly to the blocks from there on.
+    rare = np.cumsum(chance) > 1 / _SCENARIOS
     drawn = (chance + rare / rare.sum()) / 2
     rows = np.searchsorted(np.cumsum(drawn), (np.arange(_SCENARIOS) + 0.5) / _SCENARIOS)
     z = ndtri(sampling.even(_SCENARIOS))
@@ -115,7 +131,8 @@ def summed(
     spread = np.maximum(lesser(s * s) - mean**2, 1e-300)
     deviation = np.sqrt(spread * others)
     third = lesser(s * s * s) - 3 * mean * spread - mean**3
-    skew = np.clip(third / spread / np.maximum(deviation, 1e-150), -2, 2)
+    cube = np.maximum(spread * deviation, 1e-300)
+    skew = np.clip(third, -2 * cube, 2 * cube) / cube
     # Wilson and Hilferty's quantile of a gamma law, which keeps a positive sum's lower tail short.
     y = z / 6 - skew / 36
     shift = deviation * 2 * y * (3 + 3 * skew * y + (skew * y) ** 2)
@@ -156,12 +173,16 @@ def summed(
 
 
 def _own(errors: Array) -> Error:
-    """A simulated block's error, blurred by its lesser terms so that the tail is not cut off."""
-    width = errors.shape[-1]
-    if width >= _NARROW:
-        lesser = np.take_along_axis(errors, np.argsort(np.abs(errors), axis=-1)[:, :-1], -1)
-        lesser = lesser - lesser.mean(axis=-1, keepdims=True)
-        cap = np.abs(lesser).sum(axis=-1)
-    else:
-        lesser, cap = errors, 2 * np.abs(errors).sum(axis=-1)
-    return Error(errors.sum(axis=-1), variance=np.einsum("ij,ij->i", lesser, lesser), cap=cap)
+    """A simulated block's error, blurred so that the tail does not end with the sample.
+
+    Its lesser terms get fresh signs about their mean, and its largest moves by a part of itself.
+    """
+    ranked = np.take_along_axis(errors, np.argsort(np.abs(errors), axis=-1), -1)
+    lesser, largest = ranked[:, :-1], _BLUR * np.abs(ranked[:, -1])
+    wide = errors.shape[-1] >= _NARROW
+    lesser = lesser - lesser.mean(axis=-1, keepdims=True) if wide else ranked
+    return Error(
+        bias=errors.sum(axis=-1),
+        variance=np.einsum("ij,ij->i", lesser, lesser) + largest**2,
+        cap=np.abs(lesser).sum(axis=-1) + 3 * largest,
+    )

@@ -11,7 +11,7 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, fp32
 from tolmodel.formats.scaled import Scaled
-from tolmodel.model import blocks
+from tolmodel.model import blocks, sampling
 from tolmodel.model.comparison import Comparison, typical_size
 from tolmodel.model.cumulants import Error
 from tolmodel.model.law import ScenarioLaw
@@ -20,6 +20,7 @@ from tolmodel.model.law import ScenarioLaw
 WIDTH = 32
 # Low, median and high: the outer scales that a simulation follows.
 OUTERS = 3
+_SAMPLE = 2048
 # A test that evaluates a cosine in float32 errs by this much: measured up to 5 ULPs in torch.
 _COSINE_MARGIN = 16 * fp32.eps
 
@@ -89,6 +90,7 @@ class Operand:
         maxima = blocks.outer_maxima(self.format, self.source, self.shape, flake_rate, OUTERS)
         return blocks.readings(self.format, drawn, maxima)
 
+    @np.errstate(over="ignore")
     def noise(self, rate: float, floor: float = 0.0) -> tuple[float, float]:
         """Its error's energy over its own: on average, and the most at this rate.
 
@@ -107,6 +109,25 @@ class Operand:
             middle = math.sqrt(low * high)
             low, high = (middle, high) if law.failure_rate(0, middle) > rate else (low, middle)
         return mean, high
+
+    def outlier_share(self, rate: float, floor: float) -> float:
+        """The share of its energy that one value holds, at most, at this rate."""
+        count = self.compared * self.shape[1]
+        top = float(blocks.largest_of(self.source, count, -ndtri(rate))) ** 2
+        usual = self.source.at_score(ndtri(sampling.even(min(count, _SAMPLE))))
+        return top / (top + (count - 1) * float(np.mean(usual**2)) * (1 + floor) or 1.0)
+
+    def column_noise(self, rate: float) -> float:
+        """The most relative error energy of one column, whose values are in different blocks."""
+        rng, rows = np.random.default_rng(0), min(self.compared, WIDTH)
+        x = self.source.sample((_SAMPLE, min(self.format.block or WIDTH, self.shape[1])), rng)
+        picks = rng.integers(x.size, size=(_SAMPLE, rows))
+        signal = np.square(x).ravel()[picks].sum(axis=1) + 1e-300
+        ratios = [
+            np.square(reading - x).ravel()[picks].sum(axis=1) / signal
+            for reading in self.readings(x, rate)
+        ]
+        return float(np.quantile(ratios, 1 - rate, axis=1).max())
 
 
 class ProductBlocks:
@@ -160,6 +181,10 @@ class ProductBlocks:
         floor = steady / (varying + steady / self.k or 1.0) * (1 - 1 / self.k)
         noises = {one: one.noise(rate, floor) for one in set(self.operands)}
         excess = sum(max(noises[one][1] - noises[one][0], 0) for one in self.operands)
+        # An outlier in one operand puts its weight on a single column of the other. The two
+        # events are independent, so the column takes the root of the rate.
+        for one, other in (self.operands, self.operands[::-1]):
+            excess += one.outlier_share(rate, floor) * other.column_noise(math.sqrt(rate))
         noise = (bias + variance) / signal + further + excess
 
         m, n = (one.compared for one in self.operands)

@@ -49,7 +49,7 @@ class ScaleLaw:
             grid = np.outer(2 ** np.arange(first, last + 1), np.arange(16, 32) / 16) * anchor
             edges = np.union1d(edges[-1:], grid[grid < edges[-1]])
         inside = np.unique(edges) * (1 - 1e-9)
-        scales = fmt.scale(inside, outer if fmt.block else inside)
+        scales = fmt.scale(inside, np.maximum(outer, inside))
         last_of_run = np.append(np.diff(scales) > 0, True)
         edges = np.append(0, np.unique(edges)[last_of_run])
         return cls(source, fmt, group, edges, scales[last_of_run])

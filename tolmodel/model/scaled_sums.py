@@ -47,6 +47,7 @@ class ScaledSums(Sums):
     def __init__(self, inner: Sums, *, float_scales: bool) -> None:
         self._inner, self._float_scales = inner, float_scales
         self.quantization = Error()
+        self._ratio: Any = 1.0
         self.n, self.unit, self.magnitude = inner.n, inner.unit, inner.magnitude
         self.weight, self.total, self.value = inner.weight, inner.total, inner.value
         self.typical_term, self.alike = inner.typical_term, inner.alike
@@ -69,7 +70,7 @@ class ScaledSums(Sums):
         for stage in inner.stages(plan, last_is_cast=last_is_cast, variant=variant):
             factor = min(_PHASE + 2 * stage.level.part / stage.level.span, 2) if shifted else 1
             error = self._error(stage.error.scaled(factor))
-            stages.append(replace(stage, error=error, peak=self._mean(stage.peak)))
+            stages.append(replace(stage, error=error, peak=self._mean(stage.peak) * self._ratio))
         if self._float_scales:
             u, size = fp32.unit_roundoff, np.abs(self.total)
             variance, cap = u * u * self.squares, 2 * u * np.sqrt(self.n * self.squares)
@@ -108,11 +109,18 @@ class SimulatedSums(ScaledSums):
         self.weight, self.total, self.quantization = blocks.scenarios(self.unit)
         count = len(self.weight)
         added = bias.at_score(ndtri(sampling.even(count, 1))) / self.unit if bias else 0.0
-        self.value = self.total + added
+        # The engine wants the sum of the rounded terms, and takes their bias out again.
+        self.value = self.total + added + self.quantization.bias
         self._group = np.argsort(np.argsort(inner.total)) // _MIXED
         firsts = np.sort(inner.total)[::_MIXED]
         self._rows = np.maximum(np.searchsorted(firsts, self.total, "right") - 1, 0)
-        self.squares, self.halves = self._mean(inner.squares), self._mean(inner.halves)
+        self.magnitude = float(self.weight @ np.abs(self.total + added))
+        # Errors follow the size of the sum from the engine's scenarios to these.
+        theirs = self._mean(np.abs(inner.total)) + inner.magnitude
+        self._ratio = (np.abs(self.total) + self.magnitude) / np.maximum(theirs, 1e-300)
+        self.squares, self.halves = (
+            self._mean(field) * self._ratio**2 for field in (inner.squares, inner.halves)
+        )
         self.one_term = np.resize(inner.one_term, count)
 
     def _mean(self, field: Any) -> Array:
@@ -123,4 +131,4 @@ class SimulatedSums(ScaledSums):
     def _error(self, error: Error) -> Error:
         mixed = replace(error, cap=0.0).map(self._mean)
         unsteady = np.maximum(self._mean(np.square(error.variance)) - mixed.variance**2, 0)
-        return replace(mixed, fourth=mixed.fourth + 3 * unsteady, cap=np.inf)
+        return replace(mixed, fourth=mixed.fourth + 3 * unsteady, cap=1e100).scaled(self._ratio)

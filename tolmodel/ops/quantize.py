@@ -237,8 +237,8 @@ def _given(problem: Problem, fmt: Scaled) -> Findings:
             size = np.abs(rows)
             error = np.maximum(high - size, size - low) + ARITHMETIC * size
             apart = high - low + jitter * high * fmt.has_float_scale
-            compared = (low, apart) if _against_codes(problem) else (size, error)
-            parts.append(quantizing.worst_elements(*compared, x.size))
+            expected, difference = (low, apart) if _against_codes(problem) else (size, error)
+            parts.append(quantizing.worst_elements(expected, difference, x.size))
             flipped, energy = flipped + int(flippable.sum()), energy + float(np.vdot(error, error))
         laws.append(quantizing.joined(parts))
         flips, noise = max(flips, flipped), max(noise, energy / (float(np.vdot(x, x)) or 1.0))

@@ -111,18 +111,22 @@ class ScaledMatmul(Matmul):
         parts, noise = [], 0.0
         for formats in _rule_pairs([as_scaled(fmt) for fmt in problem.dtypes]):
             (a, a_doubt), (b, b_doubt) = map(_reading, formats, operands)
-            energy = signal = 0.0
+            energy = ties = signal = 0.0
             for rows in layout.pieces(shape[:-1], _ROWS):
                 right = rows[:-1]
                 true = operands[0][rows] @ operands[1][right].swapaxes(-1, -2)
                 error = np.abs(a[rows] @ b[right].swapaxes(-1, -2) - true)
+                energy += float(np.vdot(error, error))
                 if a_doubt.any() or b_doubt.any():
+                    for doubt, x in ((a_doubt[rows], b[right]), (b_doubt[right], a[rows])):
+                        ties += float(np.sum(np.square(doubt).sum(-2) * np.square(x).sum(-2)))
                     error += a_doubt[rows] @ (np.abs(b[right]) + b_doubt[right]).swapaxes(-1, -2)
                     error += np.abs(a[rows]) @ b_doubt[right].swapaxes(-1, -2)
                 true = true if bias is None else true + as_float64(bias.reshape(shape)[rows])
                 parts.append(worst_elements(np.abs(true), error, math.prod(shape)))
-                energy, signal = energy + np.vdot(error, error), signal + np.vdot(true, true)
-            noise = max(noise, float(energy / (signal or 1.0)))
+                signal += float(np.vdot(true, true))
+            # Ties tip independently of one another, but perhaps along with the known error.
+            noise = max(noise, (math.sqrt(energy) + math.sqrt(ties)) ** 2 / (signal or 1.0))
         return joined(parts), noise
 
     def figures(self, problem: Problem, comparison: Comparison) -> Mapping[str, float]:
@@ -203,7 +207,7 @@ def _rule_pairs(formats: Sequence[Scaled]) -> list[tuple[Scaled, ...]]:
     return [tuple(one[i % len(one)] for one in each) for i in range(max(map(len, each)))]
 
 
-def _reading(fmt: Scaled, x: Array) -> tuple[Array, Array]:
+def _reading(fmt: Scaled, x: Array) -> tuple[Any, Any]:
     """x as it reads back, and by how much more where float32 arithmetic may tip a tie."""
     matrix = x.reshape(-1, x.shape[-1])
     middle, doubt = np.empty(matrix.shape), np.empty(matrix.shape, np.float32)

@@ -82,7 +82,11 @@ class Quantize(Family):
 
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         given = self.problem.has_tensors
-        x = self.whole(self.inputs[0], fp32) if given else self.device.tensor(*batch.operands, fp32)
+        x = (
+            self.whole(self.inputs[0], fp32)
+            if given
+            else self.device.tensor(batch.operands[0], fp32)
+        )
         return [x], x.shape
 
 
