@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test notebooks
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,10 @@ test: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+# Run after a pair has moved, so that the stored outputs follow.
+notebooks: .venv/.dev
+	$(BIN)/python notebooks/execute.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -83,16 +83,16 @@ def title(problem: Problem) -> str:
     return f"{setting(problem)}\n{keywords(kernel)}"
 
 
-def finish(ax: Axes, title: str, x: str, y: str, inset: float = 0) -> Axes:
-    """Label the axes. The legend goes below them, where it covers nothing.
-
-    `inset` is the inches of width that long tick labels will take from the title.
-    """
+def finish(ax: Axes, title: str, x: str, y: str) -> Axes:
+    """Label the axes. The legend goes below them, where it covers nothing."""
     from matplotlib.transforms import ScaledTranslation
 
     inches = ax.figure.dpi_scale_trans
-    width = ax.bbox.transformed(inches.inverted()).width - inset
-    lines = [textwrap.fill(line, max(int(_CHARACTERS * width), 20)) for line in title.splitlines()]
+    width = ax.bbox.transformed(inches.inverted()).width
+    # Long tick labels take their room from the axes, and so from the title.
+    labels = [tick.get_text() for tick in ax.get_yticklabels()]
+    room = _CHARACTERS * width - max((len(text) for text in labels if "$" not in text), default=0)
+    lines = [textwrap.fill(line, max(int(room), 20)) for line in title.splitlines()]
     ax.set_title("\n".join(lines), loc="left", fontsize="medium", parse_math=False)
     ax.set(xlabel=x, ylabel=y)
     ax.grid(alpha=0.25)
@@ -101,7 +101,7 @@ def finish(ax: Axes, title: str, x: str, y: str, inset: float = 0) -> Axes:
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
         bbox_transform=ax.transAxes + ScaledTranslation(0, -0.5, inches),
-        ncols=2 if width + inset > 5 else 1,
+        ncols=2 if width > 5 else 1,
         frameon=False,
         fontsize="small",
         markerscale=1.3,

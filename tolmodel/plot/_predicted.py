@@ -64,6 +64,9 @@ def growth(op: str, dtype: object, *, ax: Axes | None = None, **description: Any
 
     ax = canvas.axes(ax)
     ax.set(xscale="log", yscale="log", xlim=(sizes[0] / 1.5, sizes[-1] * 1.5))
+    marked = sizes[:: -(-len(sizes) // 8)]
+    ax.set_xticks(marked, [f"{size:,}" for size in marked])
+    ax.set_xticks([], minor=True)
     for number, (name, curve) in enumerate(curves.items()):
         gaps = [size for size, y in zip(sizes, curve, strict=True) if math.isnan(y)]
         note = f" (no pair at {length}={gaps[0]:,})" if gaps else ""
@@ -131,7 +134,7 @@ def window(tol: Tolerance, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(list(ticks), list(ticks.values()))
     ax.set_yticks([], minor=True)
     ax.xaxis.set_major_formatter("{x:g}")
-    canvas.finish(ax, canvas.title(tol.problem), f"multiple of {tol}", "", inset=1)
+    canvas.finish(ax, canvas.title(tol.problem), f"multiple of {tol}", "")
     ax.set_ylabel("flake rate", y=decades / (decades + row * (len(ends) + 0.8)) / 2)
     return ax
 
