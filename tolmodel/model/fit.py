@@ -20,7 +20,7 @@ _PRECISION = 2e-3
 # A rate read from a few thousand scenarios varies by 5-15% with the choice of their points.
 _SAMPLED_SHARE = 0.75
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_GOLDEN_STEPS = 7
+_GOLDEN_STEPS = 9
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ Operand = tuple[Distribution, Format]
 # spread over this many binades; the last of these counts as zero.
 _NEAR, _CLOSE, _BINADES = 1 / 2, 1 / 16, 12
 _OPERAND_POINTS = 16384
-# The cumulants come from about a thousand cells, so their standard error is near 1.5%, and a
+# The cumulants come from a few thousand cells, so a deviation is good to 1-2%, and a
 # stretch of 1/32 of the additions can fall on the wrong side of a binade. This covers both.
 RESOLUTION = 0.04
 

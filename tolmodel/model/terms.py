@@ -17,7 +17,7 @@ _MOST_PRODUCTS = 256 * 256
 # Values this many binades below the spread share one cell: with it they weigh one in a million.
 _DEPTH = 20
 # (cells by quantile, cells in each binade near zero), for a term and for a factor of a product.
-_FINE, _COARSE = (1024, 16), (48, 1)
+_FINE, _COARSE = (4096, 16), (64, 1)
 
 
 @dataclass(frozen=True, eq=False)
