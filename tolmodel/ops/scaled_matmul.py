@@ -111,22 +111,19 @@ class ScaledMatmul(Matmul):
         parts, noise = [], 0.0
         for formats in _rule_pairs([as_scaled(fmt) for fmt in problem.dtypes]):
             (a, a_doubt), (b, b_doubt) = map(_reading, formats, operands)
-            energy = ties = signal = 0.0
+            energy = signal = 0.0
             for rows in layout.pieces(shape[:-1], _ROWS):
                 right = rows[:-1]
                 true = operands[0][rows] @ operands[1][right].swapaxes(-1, -2)
                 error = np.abs(a[rows] @ b[right].swapaxes(-1, -2) - true)
-                energy += float(np.vdot(error, error))
                 if a_doubt.any() or b_doubt.any():
-                    for doubt, x in ((a_doubt[rows], b[right]), (b_doubt[right], a[rows])):
-                        ties += float(np.sum(np.square(doubt).sum(-2) * np.square(x).sum(-2)))
                     error += a_doubt[rows] @ (np.abs(b[right]) + b_doubt[right]).swapaxes(-1, -2)
                     error += np.abs(a[rows]) @ b_doubt[right].swapaxes(-1, -2)
                 true = true if bias is None else true + as_float64(bias.reshape(shape)[rows])
                 parts.append(worst_elements(np.abs(true), error, math.prod(shape)))
+                energy += float(np.vdot(error, error))
                 signal += float(np.vdot(true, true))
-            # Ties tip independently of one another, but perhaps along with the known error.
-            noise = max(noise, (math.sqrt(energy) + math.sqrt(ties)) ** 2 / (signal or 1.0))
+            noise = max(noise, energy / (signal or 1.0))
         return joined(parts), noise
 
     def figures(self, problem: Problem, comparison: Comparison) -> Mapping[str, float]:
