@@ -110,19 +110,18 @@ class Accumulator:
 def reduce(terms: Terms, kernel: Kernel, rng: Rng = None) -> Array:
     """The kernel's sum of `terms`, of shape (elements, n), before the cast to `out_dtype`."""
     accumulator = Accumulator(kernel.accum_dtype, kernel.accum_rounding, rng)
-    return split(terms, kernel, lambda run: accumulator.total(run, kernel.order))
+    return split(terms, kernel, lambda run: accumulator.total(run, kernel.order), rng)
 
 
-def split(terms: Terms, kernel: Kernel, total: Callable[[Terms], Array]) -> Array:
+def split(terms: Terms, kernel: Kernel, total: Callable[[Terms], Array], rng: Rng = None) -> Array:
     """`total` of each of the kernel's `split_k` runs, stored and added in `reduce_dtype`."""
     with np.errstate(over="ignore", invalid="ignore"):
         if kernel.split_k == 1:
             return total(terms)
         partials = over_runs(terms, -(-terms.shape[-1] // kernel.split_k), total)
-        outer = Accumulator(kernel.reduce_dtype)
-        return outer.total(
-            outer.store(partials), "tree" if kernel.order == "tree" else "sequential"
-        )
+        stored = Accumulator(kernel.reduce_dtype).store(partials)
+        outer = Accumulator(kernel.reduce_dtype, kernel.accum_rounding, rng)
+        return outer.total(stored, "tree" if kernel.order == "tree" else "sequential")
 
 
 def scan(terms: Terms, kernel: Kernel, rng: Rng = None) -> Array:

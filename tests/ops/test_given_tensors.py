@@ -1,0 +1,154 @@
+"""The promise holds for the test's own values, in every order that "any" covers."""
+
+import pickle
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tolmodel import ToleranceWarning, bf16, blocked, fp32, recommend, tf32
+from tolmodel.describe.hardware import tensor_core
+from tolmodel.empirical import emulation
+from tolmodel.empirical import tensor_core as matrix_unit
+from tolmodel.formats import as_float64
+
+pytestmark = pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
+
+KINDS = {
+    "normal": lambda x, u: x,
+    "one-signed": lambda x, u: u,
+    "rows of different scale": lambda x, u: x * 10 ** (3 * u[:, :1] - 2),
+    "outlier channel": lambda x, u: x * np.where(np.arange(x.shape[1]), 1, 300),
+    "sorted": lambda x, u: np.sort(x),
+    "constant": lambda x, u: np.ones_like(u) * u[:, :1],
+    "masked": lambda x, u: x * (u < 0.3),
+    "alternating": lambda x, u: u * (-1) ** np.arange(u.shape[1]),
+    "one odd row": lambda x, u: np.where(np.arange(len(x))[:, None] == 17, 0.7, x),
+}
+
+
+def data(kind, shape, fmt, seed=0):
+    rng = np.random.default_rng(seed)
+    return fmt.round(KINDS[kind](rng.standard_normal(shape), rng.random(shape)))
+
+
+def used(tol, actual, expected):
+    actual, expected = as_float64(actual), as_float64(expected)
+    return (np.abs(actual - expected) / (tol.atol + tol.rtol * np.abs(expected) + 1e-300)).max()
+
+
+@pytest.mark.parametrize(("fmt", "shape"), [(bf16, (256, 128)), (fp32, (32, 8192))], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_sums_hold_in_every_order(kind, fmt, shape):
+    x, index = data(kind, shape, fmt), np.arange(shape[1])
+    tol = recommend("sum", fmt, inputs=x, accum_dtype=fmt, reference="exact")
+    orders = [
+        ("sequential", index),
+        ("sequential", index[::-1]),
+        ("sequential", np.roll(index, len(index) // 3)),
+        ("sequential", np.random.default_rng(1).permutation(index)),
+        ("tree", index),
+        (blocked(len(index) // 4), index.reshape(-1, 4).T.ravel()),
+    ]
+    sums = (emulation.reduce(x[:, i], replace(tol.problem.kernel, order=o)) for o, i in orders)
+    assert 0.07 < max(used(tol, total, x.sum(1)) for total in sums) <= 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_hold_on_a_cpu_and_as_tf32(kind):
+    a, b = (data(kind, (40, 256), fp32, seed) for seed in (0, 1))
+    exact = (a @ b.T).ravel()
+    plain = recommend("linear", fp32, inputs=(a, b), reference="exact")
+    kernel = replace(plain.problem.kernel, order="sequential")
+    assert (
+        0.02 < used(plain, emulation.reduce((a[:, None] * b).reshape(-1, 256), kernel), exact) <= 1
+    )
+
+    cut = recommend("linear", fp32, inputs=(a, b), reference="exact", input_precision="tf32")
+    shares = []
+    for rounding in ("nearest", "truncate"):
+        terms = (tf32.round(a, rounding)[:, None] * tf32.round(b, rounding)).reshape(-1, 256)
+        shares.append(
+            used(cut, matrix_unit.reduce(terms, kernel, tensor_core("a100", tf32)), exact)
+        )
+    assert 0.05 < max(shares) <= 1
+
+
+def tensor(*shape, seed=0):
+    return torch.randn(
+        *shape, generator=torch.Generator().manual_seed(seed + len(shape))
+    ).bfloat16()
+
+
+INDEX = torch.arange(300) ** 2 % 37
+WINDOW = {"stride": 2, "padding": 1, "dilation": (1, 2)}
+LAYOUTS = {
+    "sum along a middle axis": ("sum", [tensor(4, 50, 6)], {"dim": 1}, lambda x: x.sum(1)),
+    "mean over two axes": ("mean", [tensor(9, 5, 6)], {"dim": (0, 2)}, lambda x: x.mean((0, 2))),
+    "a long row": ("sum", [tensor(300_000)], {}, torch.sum),
+    "cumsum": ("cumsum", [tensor(70, 9)], {"dim": 0}, lambda x: x.cumsum(0)),
+    "dot": ("dot", [tensor(500), tensor(500, seed=1)], {}, torch.dot),
+    "matrix and vector": ("matmul", [tensor(30, 40), tensor(40)], {}, torch.matmul),
+    "broadcast batches": ("matmul", [tensor(3, 1, 5, 40), tensor(2, 40, 6)], {}, torch.matmul),
+    "many elements": ("mm", [tensor(1100, 16), tensor(16, 300)], {}, torch.mm),
+    "linear": ("linear", [tensor(2, 9, 40), tensor(7, 40), tensor(7)], {}, F.linear),
+    "conv": ("conv", [tensor(2, 6, 9, 9), tensor(4, 3, 3, 2), tensor(4)], WINDOW, lambda *x: F.conv2d(*x, groups=2, **WINDOW)),
+    "ranks": ("all_reduce", [tensor(40, 9, seed=rank) for rank in range(5)], {}, lambda *x: sum(x)),
+    "index_add": ("index_add", [tensor(300)], {"index": INDEX}, lambda x: x.new_zeros(37).index_add(0, INDEX, x)[INDEX.unique()]),
+    "scatter_add": ("scatter_add", [tensor(2, 300)], {"index": INDEX.expand(2, -1)}, lambda x: x.new_zeros(2, 37).scatter_add(1, INDEX.expand(2, -1), x)[:, INDEX.unique()]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts_follow_torch(name):
+    op, inputs, options, function = LAYOUTS[name]
+    exact = function(*(x.double() for x in inputs))
+    tol = recommend(op, inputs=inputs, reference="exact", **options)
+    assert tol.problem.numel == exact.numel()
+    assert tol.analysis.law.mean_magnitude == pytest.approx(exact.abs().mean().item())
+    assert used(tol, function(*inputs), exact) <= 1 < used(tol, 1.2 * exact, exact)
+
+
+def test_every_kind_of_array_gives_one_pair_and_is_left_alone():
+    x = tensor(64, 200).float()
+    strided, leaf, before = x.T.contiguous().T, x.clone().requires_grad_(), x.clone()
+    arrays = (x, strided, leaf, x.numpy(), jnp.asarray(x.numpy()))
+    tols = [recommend("sum", inputs=array) for array in arrays]
+    assert len({tuple(tol) for tol in tols}) == 1
+    assert tuple(pickle.loads(pickle.dumps(tols[2]))) == tuple(tols[0])
+    assert torch.equal(x, before)
+    assert leaf.grad is None
+
+
+def test_a_change_in_place_is_seen():
+    x = tensor(64, 200).float()
+    first = recommend("sum", inputs=x)
+    assert recommend("sum", inputs=x.mul_(1024)).atol == pytest.approx(1024 * first.atol, rel=0.02)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0)])
+def test_empty_inputs_warn(shape):
+    with pytest.warns(ToleranceWarning, match="empty"):
+        assert recommend("sum", inputs=torch.zeros(shape)).atol == 0
+
+
+@pytest.mark.parametrize(
+    ("op", "description", "cause"),
+    [
+        ("sum", {"inputs": np.array([1.0, np.nan])}, "NaN"),
+        ("sum", {"inputs": np.array([1.0, -np.inf])}, "infinity"),
+        ("sum", {"inputs": np.array([1e6]), "dtype": "fp16"}, "overflows float16"),
+        ("sum", {"inputs": np.arange(4)}, "integer"),
+        ("sum", {"inputs": np.ones(4), "n": 5}, "contradicts"),
+        ("sum", {"inputs": np.ones(4), "dim": 1}, "out of range"),
+        ("linear", {"inputs": (np.ones((2, 3)), np.ones((3, 4)))}, r"\(n, k\)"),
+        ("linear", {"inputs": (np.ones((2, 3)), np.ones((4, 3)), np.ones(3))}, "bias of shape"),
+        ("index_add", {"inputs": (np.ones(2), np.arange(2), np.ones(2))}, "must be zeros"),
+    ],
+)
+def test_bad_tensors_name_the_cause(op, description, cause):
+    with pytest.raises(ValueError, match=cause):
+        recommend(op, **description)
