@@ -4,6 +4,7 @@ python -m benchmarks.functions [--seeds 2] [--compile bf16] [--only NAME ...] [-
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
 import warnings
@@ -78,6 +79,7 @@ def measure(name, dtype, seed, compiled, hardware, tally):
         )
         tols = [tol for tol in (*as_tuple(found.outputs), *found.gradients) if tol]
         upstream, loose = as_tuple(found.grad_outputs), [loosened(tol) for tol in tols]
+        largest = [0.0] * len(tols)
         for other in range(OTHER_INPUTS, -1, -1):
             inputs = draw(name, DTYPES[dtype], seed + 1000 * other)
             correct = implementations(fn, inputs, upstream, compiled)
@@ -93,6 +95,11 @@ def measure(name, dtype, seed, compiled, hardware, tally):
                     tqdm.write(
                         f"alarm on {where} inputs: {name} {dtype} {reference}, result {i}: {max(shares):.2f}"
                     )
+                largest[i] = max(largest[i], *shares)
+                if largest[i] and not other:
+                    tally["slack, all inputs", reference, dtype].append(1 / largest[i])
+                    if i < len(upstream):
+                        tally["slack, forward", reference, dtype].append(1 / largest[i])
                 if max(shares) and not other:
                     tally["slack", reference, dtype].append(1 / max(shares))
                     tally["by name", name, reference, dtype].append(1 / max(shares))
@@ -147,6 +154,8 @@ def report(tally, names, dtypes):
         row(f"{name}: allowed / largest error", ("by name", name, "kernel"), median)
     for reference in ("kernel", "exact"):
         row(f"reference={reference}: allowed / largest error, median", ("slack", reference), median)
+        row("the same over own and other inputs", ("slack, all inputs", reference), median)
+        row("the same, outputs alone", ("slack, forward", reference), median)
         for where in ("own", "other"):
             row(f"false alarms on {where} inputs", (where, reference), count)
             row(f"the same at flake_rate={LOOSE}", ("loose", where, reference), share)
@@ -184,6 +193,15 @@ def seconds(fn, *args):
     return time.process_time() - start
 
 
+def run(options, job):
+    (name, dtype), tally = job, defaultdict(list)
+    warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
+    compiled = torch.compile(CASES[name][0], dynamic=False) if dtype in options.compile else None
+    for seed in range(options.first_seed, options.first_seed + options.seeds):
+        measure(name, dtype, seed, compiled, options.hardware, tally)
+    return tally
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=2)
@@ -197,19 +215,18 @@ def main():
         default=[],
         help="also run torch.compile in these; slow until inductor has cached them",
     )
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--hardware", default="any")
     parser.add_argument("--cost", action="store_true", help=cost.__doc__)
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     if options.cost:
         return cost()
-    tally = defaultdict(list)
-    for name, dtype in tqdm([(n, d) for n in options.only for d in options.dtypes], disable=None):
-        compiled = (
-            torch.compile(CASES[name][0], dynamic=False) if dtype in options.compile else None
-        )
-        for seed in range(options.first_seed, options.first_seed + options.seeds):
-            measure(name, dtype, seed, compiled, options.hardware, tally)
+    tally, jobs = defaultdict(list), [(n, d) for n in options.only for d in options.dtypes]
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        for found in tqdm(pool.imap(partial(run, options), jobs), total=len(jobs), disable=None):
+            for key, values in found.items():
+                tally[key] += values
     report(tally, options.only, options.dtypes)
 
 

@@ -17,6 +17,9 @@ from tolmodel.model.row_features import Features, measure
 
 # A heavy tail is replaced by the normal one that meets it this many deviations out (1e-9).
 _MATCHED_AT = 6.0
+# GivenSums takes each ULP at its largest, 2u times the sum. Partial sums that cancel wander over
+# whole binades, where the mean of its square is this share of that.
+_MEAN_ULP, _WANDERING = 3 / (8 * math.log(2)), 16
 
 
 class SumTerms(NamedTuple):
@@ -46,6 +49,7 @@ def sum_terms(kernel: Kernel, n: int, operands: Format | None, *, tail: bool) ->
         variance = (
             variance * multiples[(beyond > ndtr(-_MATCHED_AT)).sum(axis=0).clip(0, 63), 0] ** 2
         )
+    variance[1] *= _MEAN_ULP if n >= _WANDERING else 1
     products = u * u / 3 * (operands is not None)
     return SumTerms(
         variance[0], variance[1] + products, (np.abs(error.bias) + error.doubt + none)[0]
@@ -68,7 +72,8 @@ def adjusted(terms: SumTerms, kernel: Kernel, operands: Format | None, rows: Arr
     tied = total > 3 * root
     drift = max(terms.drift, np.max(bias * tied / (total + 1e-150)))
     variance = error.variance + np.where(tied, 0, np.maximum(bias - drift * total, 0) / 2) ** 2
-    ratio = max(np.max(variance / (terms.total * total**2 + terms.squares * root**2)), 1)
+    shuffled = terms.total * total**2 + terms.squares / _MEAN_ULP * root**2
+    ratio = max(np.max(variance / shuffled), 1)
     return SumTerms(terms.total * ratio, terms.squares * ratio, drift)
 
 

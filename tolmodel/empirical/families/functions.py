@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from tolmodel.empirical.family import Batch, Callback, CannotRun, Family, Operan
 from tolmodel.empirical.tracing.program import Program
 from tolmodel.empirical.tracing.run import Run
 from tolmodel.empirical.tracing.trace import Trace
-from tolmodel.formats import Array, Rounding, as_float64, fp32, fp64
+from tolmodel.formats import Array, as_float64, fp64
 from tolmodel.model.faults import GAIN
 
 

@@ -1,7 +1,6 @@
 """The law of one output's comparison, and the words for how it was found."""
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -40,7 +39,8 @@ def analyse(problem: Problem, one: Evidence, simulation: Simulation, name: str) 
     stray = _stray(problem, one, runs, independent, name) if problem["covers_eager"] else 0.0
 
     # The mean square of uniform errors varies 2.5 times less than that of normal ones.
-    bounded = history.roundings <= _FEW_ROUNDINGS
+    bounded = one.roundings <= _FEW_ROUNDINGS
+    count = max(one.roundings, 1)
     exact = one.exact.cpu().numpy()
     found = spread(
         exact,
@@ -62,9 +62,7 @@ def analyse(problem: Problem, one: Evidence, simulation: Simulation, name: str) 
         bias=0 * each,
         doubt=0 * each + doubt / unit,
         variance=sides * each**2,
-        cap=sides * each * math.sqrt(3 * history.roundings)
-        if bounded
-        else np.where(each, np.inf, 0),
+        cap=sides * each * math.sqrt(3 * count) if bounded else np.where(each, np.inf, 0),
     )
     reference = problem.reference.format
     law = ScenarioLaw(
@@ -91,12 +89,11 @@ def analyse(problem: Problem, one: Evidence, simulation: Simulation, name: str) 
             f"{numel:,} element{'s' * (numel > 1)} make {len(each):,} scenarios of magnitude and deviation",
         ),
     ]
-    if bounded and history.roundings:
-        count = history.roundings
+    if bounded and one.roundings:
         steps.append(
             Step(
                 "Few roundings bound the error",
-                f"at most {count:g} reach an element: sqrt(3 * {count:g}) = {math.sqrt(3 * count):.2g} deviations",
+                f"at most {count:.3g} reach an element: sqrt(3 * {count:.3g}) = {math.sqrt(3 * count):.2g} deviations",
             )
         )
     if sides == 2:

@@ -31,7 +31,9 @@ def forward(at: Context, node: Node, a: Arguments) -> list[Tensor]:
     for rows, keys, weights in _blocks(at, a):
         total = weights.sum(-1, keepdim=True).clamp_min_(1)
         # The weights are rounded for the second product, but their sum is taken before that.
-        out[..., rows, :] = _product(at, _rounded(at, weights), values[..., keys, :]) / total
+        largest = weights == 1
+        _rounded(at, weights).masked_fill_(largest, 1)
+        out[..., rows, :] = _product(at, weights, values[..., keys, :]) / total
     return [out]
 
 

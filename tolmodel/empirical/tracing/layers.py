@@ -212,5 +212,5 @@ def layer_norm_backward(
         if out is not None:
             # On a CPU, each thread adds its rows in the format of the gradient.
             found = kept_if_small(at, name, squares)
-            add_in_sequence(at, out, found, out.new_tensor(rows + 1))
+            add_in_sequence(at, out, found, out.new_tensor(rows + 1), (rows * found).sqrt())
             add_sum_error(at, out, SumTerms(0, 3 * one_rounding(at) ** 2, 0), found)

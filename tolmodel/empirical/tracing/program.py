@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-
 # ("output", its place among the leaves), or ("gradient", a position or a name).
 Key = tuple[str, Any]
 _ACCELERATORS = ("cuda", "xpu", "mps")

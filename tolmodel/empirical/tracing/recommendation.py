@@ -11,7 +11,7 @@ from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import build_kernel, build_reference
 from tolmodel.describe.problem import Problem
 from tolmodel.empirical.tracing.analysis import analyse, jump_warning
-from tolmodel.empirical.tracing.graph import View, format_of, widened
+from tolmodel.empirical.tracing.graph import View, widened
 from tolmodel.empirical.tracing.program import Key, Program
 from tolmodel.empirical.tracing.simulation import simulate
 from tolmodel.empirical.tracing.trace import Trace

@@ -103,7 +103,7 @@ class Recorder(Guard):
         try:
             with self:
                 pieces = _call(parts, op, given)
-            if outer or op._schema.is_mutable and "batch_norm" not in name:
+            if outer or (op._schema.is_mutable and "batch_norm" not in name):
                 return pieces if op._schema.returns else None
             result = op(**own | spare)
             for real, piece in zip(leaves(result, Tensor), _listed(pieces), strict=False):
@@ -168,7 +168,9 @@ class Recorder(Guard):
             own = History(math.inf, node.wide.unit_roundoff)
         if any(node.formats) or inexact:
             unit = max(fmt.unit_roundoff for fmt in node.formats if fmt) if any(node.formats) else 0
-            count = any(node.formats) + inexact + bool(rule.ulps) + rule.steps + bool(rule.inner)
+            # A rounded scalar errs by two of its deviations, where a uniform error stops at sqrt(3).
+            count = any(node.formats) + inexact * 4 / 3 + 2 * rule.steps + bool(rule.inner)
+            count += bool(rule.ulps) and node.wide in node.formats
             own += History(count, unit or node.narrow.unit_roundoff, frozenset([node.label]))
         for view, fmt in zip(node.results, node.formats, strict=True):
             if view is None:

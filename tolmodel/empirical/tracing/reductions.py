@@ -239,10 +239,15 @@ def resampled(at: Context, a: Arguments, out: Tensor) -> None:
         )
         add_sum_error(at, out, terms_of(at, n), squares / n)
     else:
-        reach = node.wide.unit_roundoff * gain(node.wide) * max(x.shape[2:])
+        reach = _position_error(node, x)
         at.noise.add(
             out, (squares / 3).sqrt() * node.narrow.unit_roundoff + square(x).mean().sqrt() * reach
         )
+
+
+def _position_error(node: Node, source: Tensor) -> float:
+    """An interpolation's weights are differences of coordinates, which are rounded."""
+    return node.wide.unit_roundoff * gain(node.wide) * max(source.shape[2:])
 
 
 def fourier(at: Context, a: Arguments, out: Tensor) -> None:
@@ -291,27 +296,31 @@ def scattered(at: Context, node: Node, a: Arguments) -> Tensor:
     if weighted:
         # Each term is first scaled along each axis.
         at.noise.add(out, (squares * (2 / 3)).sqrt() * node.narrow.unit_roundoff)
-    add_in_sequence(at, out, squares, count)
+        if "upsample" in node.name:
+            at.noise.add(out, squares.mean().sqrt() * _position_error(node, out))
+    add_in_sequence(at, out, squares, count, kept_if_small(at, "sizes", lambda: of(torch.abs)))
     return out
 
 
-def add_in_sequence(at: Context, out: Tensor, squares: Tensor, count: Tensor) -> None:
-    """The error of `count` terms added one by one in the node's narrow format."""
+def add_in_sequence(
+    at: Context, out: Tensor, squares: Tensor, count: Tensor, sizes: Tensor
+) -> None:
+    """The error of `count` terms, whose magnitudes sum to `sizes`, added in the narrow format."""
     fmt, n = at.node.narrow, int(count.max()) if count.numel() else 0
     if n < 3:
         return
     terms, u, sign = terms_of(at, n, accum=fmt), fmt.unit_roundoff * gain(fmt), at.noise.bias()
-    for x, s, c in pieces(out, squares, count):
+    for x, s, c, size in pieces(out, squares, count, sizes):
         # How many terms the sum is worth: past 1 / u of them, the next is under half an ULP.
-        worth = (square(x) / s).nan_to_num(0, 0, 0)
-        lost = torch.where(
-            worth > 0.99 * c, (worth - 2).clamp(0) * u / 2, 1 - 1 / (worth * u)
-        ).clamp(0, 1)
+        worth = (c * square(x) / size.square()).nan_to_num(0, 0, 0)
         if worth.max() * u > 1:
             at.run.warnings[at.node.label] = None
-        size = (terms.total * square(x) + terms.squares * s) * ((c - 2).clamp(0) / (n - 2))
+        # Equal terms all round the same way, from the start.
+        alike = square(x) > 0.99 * (c - 1) * s
+        lost = torch.where(alike, (worth - 2) * u / 2, 1 - 1 / (worth * u)).clamp(0, 1)
+        variance = (terms.total * square(x) + terms.squares * s) * ((c - 2).clamp(0) / (n - 2))
         x.mul_(1 + lost * sign)
-        at.noise.add(x, size.sqrt())
+        at.noise.add(x, variance.sqrt())
 
 
 def _passed(node: Node, a: Arguments) -> Arguments:

@@ -1,6 +1,5 @@
 """What is known of each aten op: a rule, or the simpler ops that it is made of."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -93,10 +92,11 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         Rule("pointwise", layers.cancelling, ulps=1),
     ),
     **_each(
-        """elu celu hardsigmoid hardswish logaddexp logaddexp2 logit lgamma digamma sinc arange
+        """elu celu hardsigmoid hardswish logaddexp logaddexp2 logit sinc arange
         linspace logspace hann_window hamming_window""",
         Rule("pointwise", partial(layers.cancelling, least=1.0), ulps=1),
     ),
+    **_each("lgamma digamma", Rule("pointwise", partial(layers.cancelling, least=4.0), ulps=2)),
     **_each("sum mean nansum cumsum trace", Rule("mixing", reductions.summed)),
     **_each("prod cumprod", Rule("mixing", reductions.multiplied)),
     **dict.fromkeys(reductions.MATRIX_PRODUCTS, Rule("mixing", reductions.matrix_product)),
@@ -170,11 +170,8 @@ def _composite(op: Any) -> Callable[..., Any] | None:
     if op.namespace == "prims":
         return op.impl_aten
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    if op.namespace == "aten" and name_of(op) in _RULES and not op.is_view:
-        packet_only = op._overloadname in ("default", "Tensor", "Scalar", "correction")
-        if packet_only:
-            return None
-    return partial(op._op_dk, key) if op.has_kernel_for_dispatch_key(key) else None
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return partial(op._op_dk, key) if has(key) and not has(torch._C.DispatchKey.CPU) else None
 
 
 def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
@@ -206,7 +203,7 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
     )
 
 
-_TESTS = "eq ne lt le gt ge equal allclose any all nonzero count_nonzero signbit _is_all_true _is_any_true".split()
+_TESTS = ["eq", "ne", "lt", "le", "gt", "ge", "equal", "allclose", "any", "all", "nonzero", "count_nonzero", "signbit", "_is_all_true", "_is_any_true"]
 
 
 def may_be_narrow(op: Any) -> bool:
@@ -322,7 +319,7 @@ def inexact_scalars(node: Node) -> dict[str, float]:
         )
         node.notes.kept["scalars"] = {
             name: shift
-            for name, value in node.arguments.items()
+            for name, value in (defaults(node.op) | node.arguments).items()
             if floats
             and fmt != fp64
             and _is_operand(node.op, name)

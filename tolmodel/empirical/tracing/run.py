@@ -1,17 +1,14 @@
 """One replay of the recorded ops in float64, with noise in place of each rounding."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tolmodel.empirical.tracing import rules
-from tolmodel.empirical.tracing.graph import Node, Store, View, defaults, leaves, mapped
+from tolmodel.empirical.tracing.graph import Node, Store, View, defaults, mapped
 from tolmodel.empirical.tracing.noise import Noise
 from tolmodel.formats import bf16
 
@@ -105,7 +102,8 @@ class Run:
         if noise and fmt and rule.ulps and node.wide == fmt:
             noise.round(value, fmt, noise.library_ulps * 2 * rule.ulps)
         if noise and fmt and rule.steps:
-            noise.round(value, fmt, math.sqrt(rule.steps) * 2)
+            # Relative to its value, an intermediate's ULP is from half to twice the result's.
+            noise.round(value, fmt, math.sqrt(2 * rule.steps))
         if fmt and place in node.notes.reused and (noise or fmt.precision < bf16.precision):
             self._unrounded[view.store] = self._values[view.store].clone()
         if fmt and fmt.precision < bf16.precision:
@@ -131,7 +129,7 @@ class Run:
 
     def _round_scalars(self, node: Node, arguments: dict[str, Any], noise: Noise) -> None:
         for name, shift in rules.inexact_scalars(node).items():
-            arguments[name] += shift * noise.bias()
+            arguments[name] = arguments.get(name, defaults(node.op)[name]) + shift * noise.bias()
         for name, view in node.arguments.items():
             # A tensor with no axes is cast to the dtype of those that have some.
             if isinstance(view, View) and not view.shape and view.format and node.formats[0]:

@@ -20,7 +20,7 @@ from tolmodel.formats import Array, fp64
 
 # Runs with noise. Their number follows an estimate of their cost, not a clock, so that the same
 # call always gives the same pair. The costs are seconds on one core of a Xeon.
-_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 16, 128, 0.4
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 24, 128, 0.4
 _NODE_SECONDS, _MIXING_SECONDS, _VALUE_SECONDS, _PRODUCT_SECONDS = 7e-5, 2e-4, 6e-9, 6e-11
 # Each kind of op gets a run with its noise alone, up to this many kinds.
 _MOST_KINDS = 12
@@ -39,6 +39,8 @@ class Evidence:
     exact: Tensor
     eager: Tensor
     squares: Tensor
+    # How many roundings reach an element before its last.
+    roundings: float
     # The places of a few elements, and their errors in each run.
     places: Tensor
     samples: list[Array] = field(default_factory=list)
@@ -127,6 +129,7 @@ def simulate(trace: Trace, hardware: str) -> Simulation:
         trace.program.name,
         unit=" runs",
         delay=_PROGRESS_DELAY,
+        mininterval=1,
         leave=False,
     ):
         job()
@@ -142,12 +145,24 @@ def _evidence(trace: Trace, key: Key, exact: Tensor) -> Evidence:
         if numel > _SAMPLE
         else np.arange(numel)
     )
-    eager = trace.eager[key]
+    view = trace.views[key]
+    writers = [
+        node
+        for node in trace.nodes
+        if node.results and node.results[0] and node.results[0].store is view.store
+    ]
+    last = (
+        len(writers) == 1
+        and bool(writers[0].formats[0])
+        and 0 in writers[0].notes.last | writers[0].notes.reused
+    )
+    roundings = view.store.history.roundings - last
     return Evidence(
-        trace.views[key],
+        view,
         flat,
-        eager,
+        trace.eager[key],
         torch.zeros_like(flat),
+        roundings,
         torch.from_numpy(places).to(flat.device),
     )
 

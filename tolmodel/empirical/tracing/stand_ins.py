@@ -61,6 +61,30 @@ def _scaled_mm(
     return (result if bias is None else result + bias).to(out_dtype or a.dtype)
 
 
+def _batch_norm(x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
+    """The CPU kernel normalizes with the mean and the scale as it stores them."""
+    mean, variance, training, momentum, eps = running
+    axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if training:
+        stored = next((p.dtype for p in (weight, mean) if p is not None), x.dtype)
+        found, centre = _moments(wide, axes, correction=0)
+        count = x.numel() // x.shape[1]
+        for old, new in ((mean, centre), (variance, found * (count / max(count - 1, 1)))):
+            if old is not None:
+                old.copy_(momentum * new + (1 - momentum) * old.to(wide))
+        mean, scale = centre.to(stored), (found + eps).rsqrt().to(stored)
+    else:
+        scale = (variance.to(wide) + eps).rsqrt()
+    factor = scale.to(wide) if weight is None else scale.to(wide) * weight
+    shift = -mean * factor if bias is None else bias - mean * factor
+    return (wide * factor.view(shape) + shift.view(shape)).to(x.dtype), mean, scale
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
 def _cudnn_batch_norm(x: Tensor, *args: Any) -> Any:
     return aten.native_batch_norm(x, *args)
 
@@ -139,6 +163,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _cdist,
     "_cdist_backward": _cdist_backward,
     "_scaled_mm": _scaled_mm,
+    "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _cudnn_batch_norm,
     "miopen_batch_norm": _cudnn_batch_norm,
     "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
@@ -147,6 +172,7 @@ OPS: dict[str, Callable[..., Any]] = {
 # These are replaced above autograd, which then supplies their backward pass.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.bilinear: _bilinear,
+    torch._weight_norm: _weight_norm,
     F.embedding_bag: _embedding_bag,
     **{f: partial(_unfused, f) for f in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
 }

@@ -1,13 +1,11 @@
 """A program recorded once, and replayed as often as needed."""
 
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tolmodel.empirical.tracing.graph import Node, View, annotate
+from tolmodel.empirical.tracing.graph import Node, annotate
 from tolmodel.empirical.tracing.program import Key, Program
 from tolmodel.empirical.tracing.recorder import Calls, Recorder
 from tolmodel.empirical.tracing.run import Run
