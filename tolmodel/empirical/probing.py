@@ -56,8 +56,14 @@ class Probe(Mapping[str, Any]):
         return f"Probe({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
 
     def explain(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+    def _page(self) -> Page:
         lead = "These hold for this size, layout and thread count: a kernel may choose by them."
-        return Page(repr(self), [lead], [Section("Measured", self._evidence)]).text()
+        return Page(repr(self), [lead], [Section("Measured", self._evidence)])
 
 
 class Experiments:
