@@ -85,6 +85,20 @@ def tensor(*shape, seed=0):
 
 INDEX = torch.arange(300) ** 2 % 37
 WINDOW = {"stride": 2, "padding": 1, "dilation": (1, 2)}
+
+
+def grouped_conv(*inputs):
+    return F.conv2d(*inputs, groups=2, **WINDOW)
+
+
+def index_add(source):
+    return source.new_zeros(37).index_add(0, INDEX, source)[INDEX.unique()]
+
+
+def scatter_add(source):
+    return source.new_zeros(2, 37).scatter_add(1, INDEX.expand(2, -1), source)[:, INDEX.unique()]
+
+
 LAYOUTS = {
     "sum along a middle axis": ("sum", [tensor(4, 50, 6)], {"dim": 1}, lambda x: x.sum(1)),
     "mean over two axes": ("mean", [tensor(9, 5, 6)], {"dim": (0, 2)}, lambda x: x.mean((0, 2))),
@@ -95,10 +109,10 @@ LAYOUTS = {
     "broadcast batches": ("matmul", [tensor(3, 1, 5, 40), tensor(2, 40, 6)], {}, torch.matmul),
     "many elements": ("mm", [tensor(1100, 16), tensor(16, 300)], {}, torch.mm),
     "linear": ("linear", [tensor(2, 9, 40), tensor(7, 40), tensor(7)], {}, F.linear),
-    "conv": ("conv", [tensor(2, 6, 9, 9), tensor(4, 3, 3, 2), tensor(4)], WINDOW, lambda *x: F.conv2d(*x, groups=2, **WINDOW)),
+    "conv": ("conv", [tensor(2, 6, 9, 9), tensor(4, 3, 3, 2), tensor(4)], WINDOW, grouped_conv),
     "ranks": ("all_reduce", [tensor(40, 9, seed=rank) for rank in range(5)], {}, lambda *x: sum(x)),
-    "index_add": ("index_add", [tensor(300)], {"index": INDEX}, lambda x: x.new_zeros(37).index_add(0, INDEX, x)[INDEX.unique()]),
-    "scatter_add": ("scatter_add", [tensor(2, 300)], {"index": INDEX.expand(2, -1)}, lambda x: x.new_zeros(2, 37).scatter_add(1, INDEX.expand(2, -1), x)[:, INDEX.unique()]),
+    "index_add": ("index_add", [tensor(300)], {"index": INDEX}, index_add),
+    "scatter_add": ("scatter_add", [tensor(2, 300)], {"index": INDEX.expand(2, -1)}, scatter_add),
 }  # fmt: skip
 
 

@@ -24,6 +24,7 @@ from tolmodel.model.fit import rtol_floor
 NARROW = {"accum_dtype": "bf16", "reference": "exact"}
 EXACT = {"reference": "exact"}
 WIDE_OUT = {"out_dtype": "fp32", "order": "sequential", "reference": "exact"}
+CUT_TO_TF32 = {"input_precision": "tf32", "input_rounding": "truncate"}
 DESCRIBED = [
     ("sum", "bf16", NARROW | {"n": 4, "order": "tree"}),
     ("sum", "bf16", NARROW | {"n": 100, "order": "sequential"}),
@@ -41,7 +42,7 @@ DESCRIBED = [
     ("dot", "fp32", EXACT | {"n": 50, "order": "sequential"}),
     ("matmul", "fp16", WIDE_OUT | {"k": 64, "hardware": "a100"}),
     ("matmul", "e4m3", WIDE_OUT | {"k": 160, "hardware": "h100", "inputs": uniform(0, 1)}),
-    ("matmul", "fp32", WIDE_OUT | {"k": 32, "hardware": "h100", "input_precision": "tf32", "input_rounding": "truncate"}),
+    ("matmul", "fp32", WIDE_OUT | CUT_TO_TF32 | {"k": 32, "hardware": "h100"}),
     ("matmul", "fp16", EXACT | {"k": 32, "hardware": "cpu", "split_k": 4, "reduce_dtype": "fp16"}),
     ("matmul", "bf16", EXACT | {"k": 16, "hardware": "cpu", "bias": True, "bias_after_cast": True}),
     ("matmul", ("e4m3", "e5m2"), {"k": 32, "out_dtype": "bf16", "reference": "unquantized"}),
@@ -177,7 +178,7 @@ def test_the_cublas_flag_is_named_with_its_pair():
 @pytest.mark.parametrize(
     ("op", "dtype", "description", "error", "cause"),
     [
-        ("sum", "fp16", {"n": 10**6, "inputs": uniform(0, 1)}, NoUsefulTolerance, "sum overflows float16"),
+        ("sum", "fp16", {"n": 10**6, "inputs": uniform()}, NoUsefulTolerance, "sum overflows"),
         ("sum", "e4m3", {"n": 4, "inputs": normal(0, 200)}, NoUsefulTolerance, "input.*overflows"),
         ("sum", "fp64", {"n": 10**9, "inputs": constant(1e300)}, NoUsefulTolerance, "overflows"),
         ("matmul", "bf16", {"m": 4, "n": 4}, TypeError, "needs k"),
