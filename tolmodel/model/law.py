@@ -131,8 +131,8 @@ class _Comparison:
         self.same_grid = len(casts) == 2 and casts[0][0].format == casts[1][0].format
         if self.same_grid:
             fmt = casts[0][0].format
-            # Steps are whole while neither side falls into the binade below.
-            self.headroom = self.magnitude - self.ramp / fmt.eps
+            self.binade = self.ramp / fmt.eps
+            self.headroom = self.magnitude - self.binade
             self.headroom[highest < 2 * fmt.smallest_normal] = np.inf
         if law.expected is not None:
             grid = np.maximum(law.expected.format.spacing(law.value) / law.unit, 1e-300)
@@ -141,8 +141,13 @@ class _Comparison:
     def chances(self, atol: float, rtol: float) -> Array:
         allowed = atol + rtol * self.magnitude
         if self.same_grid:
-            whole = (np.floor(allowed / self.ramp) + 1) * self.ramp
-            allowed = np.where(self.headroom >= whole - self.ramp, whole, allowed)
+            # A failure takes the next whole step. If one side may be in the binade below, it takes
+            # the next half step, and that side's rounding adds half as much.
+            steps = allowed / self.ramp
+            whole = (np.floor(steps) + 1) * self.ramp
+            half = np.minimum((np.floor(2 * steps) + 1) * self.ramp / 2 + self.reach / 4, whole)
+            room = self.headroom - (whole - self.ramp)
+            allowed = np.where(room >= 0, whole, np.where(room > -self.binade / 2, half, allowed))
         start = allowed - self.reach - self.means
         if self.noisy_reference:
             start = np.where(start > 0, start / (1 + rtol), start)
