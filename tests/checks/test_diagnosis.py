@@ -66,6 +66,12 @@ def test_one_element_just_outside_is_unclear_and_one_far_outside_is_not(product)
         assert (found.verdict, found.findings) == (verdict, ("outlier",))
 
 
+def test_truncation_shows_across_many_binades():
+    x = torch.exp(10 * torch.randn(4096, generator=torch.Generator().manual_seed(0)))
+    found = diagnose(diagnosis.cut(x, 16), x.to(BF16), recommend("cast", BF16, reference="rounded"))
+    assert found.findings[0] == "truncation"
+
+
 def test_a_band_that_passes_zeros_is_unclear(product):
     _, _, expected, _ = product
     assert diagnose(expected, expected, (1000, 0)).verdict == "unclear"

@@ -136,8 +136,11 @@ class _Errors:
     def marks(self) -> list[Finding]:
         if self.zeros:
             return [Finding("zeros", "the output is all zeros")]
+        if self.count < FEWEST:
+            return []
+        steps = np.abs(self.error) / np.maximum(self.step, np.median(self.step))
         # Errors that sit in one element of 256, or fewer, leave no mark on the whole.
-        if self.count < FEWEST or _mean(np.abs(self.error)) < _rms(self.error) / 16:
+        if _mean(steps) < _rms(steps) / 16:
             return []
         if self.pulled:
             return [Finding("nearest", "results lean to the nearest value, not stochastically")]
@@ -206,7 +209,7 @@ class _Errors:
             math.sqrt(2) * _ROUNDING * tf32.unit_roundoff * size,
             -tf32.eps / math.log(4),
         )
-        rounded = abs(self.gain) < noise and not self._grows
+        rounded = abs(self.gain) < noise and not self._grows(2)
         if _fits(self.noise, noise) and (rounded or _fits(self.gain, shrinks)):
             yield Finding(
                 "tf32",
@@ -215,8 +218,7 @@ class _Errors:
                 "input_precision='tf32'",
             )
 
-    @property
-    def _grows(self) -> bool:
+    def _grows(self, factor: float) -> bool:
         """Whether larger results err more, beyond their last cast.
 
         A running sum that ends at v has the mean square v^2 / 3 + 1 / 6, which for a normal v is
@@ -224,11 +226,11 @@ class _Errors:
         """
         large = np.abs(self.value) >= np.median(np.abs(self.value))
         beyond = self.rest**2 - self.step**2 * (1 + self.on_grid) / 12
-        return _mean(beyond[large]) > 2 * _mean(beyond[~large])
+        return _mean(beyond[large]) > factor * _mean(beyond[~large])
 
     def _dropped_term(self) -> Iterator[Finding]:
         """The error is minus a term: of that size, whatever the result's."""
-        if not self.adds or self._grows:
+        if not self.adds or self._grows(2):
             return
         mean, rms = self._term()
         if abs(mean) > rms / 2:
@@ -270,7 +272,10 @@ class _Errors:
             return
         # A sequence of n additions errs by at most sqrt(n) roundings.
         most = _ROUNDING * max(narrow.unit_roundoff, bf16.unit_roundoff) * math.sqrt(self.terms)
-        if self.adds and size <= _FITS * most:
+        if not self.adds or size > _FITS * most:
+            return
+        # Errors that owe nothing to the running sum, such as the inputs', are as large everywhere.
+        if abs(_mean(self.value)) > 1 / 2 or self._grows(1.25):
             yield self._narrow_accumulator()
 
 

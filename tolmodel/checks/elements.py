@@ -51,8 +51,9 @@ class Scan:
     outside: int = 0
     not_finite: int = 0
     worst: Element | None = None
-    # The sum of the finite |expected|.
+    # The sum of the finite |expected|, and how many others there are.
     total: float = 0.0
+    masked: int = 0
 
 
 def scan(actual: Any, expected: Any, atol: float, rtol: float) -> Scan:
@@ -69,6 +70,7 @@ def scan(actual: Any, expected: Any, atol: float, rtol: float) -> Scan:
         if not math.isfinite(total):
             finite = np.isfinite(e)
             passes, total = np.where(finite, passes, a == e), float(np.abs(e[finite]).sum())
+            found.masked += int(np.sum(~finite))
         found.total += total
         if not passes.all():
             bad = np.flatnonzero(~passes)

@@ -54,7 +54,7 @@ class Inspection:
         stored = array_format(expected, "expected") if typed else None
         self.wrong_reference = description.wrong_reference(tol, stored, self.expected)
         dependence = Dependence(tol.problem, self.shape, self.expected)
-        magnitude = self.scan.total / self.numel / max(self.finite.mean(), 1 / self.numel)
+        magnitude = self.scan.total / max(self.numel - self.scan.masked, 1)
         groups = dependence.groups
         if tol.problem.op != "cumsum":
             distinct = len(np.unique(self.expected.ravel()[: (2 * _SCALE_GROUPS) ** 2]))
