@@ -253,7 +253,7 @@ def test_quantisers_differ_in_few_codes():
 
 
 def test_a_truncating_softmax():
-    x, tol = randn(128, 128), recommend("softmax", "bf16", n=128)
+    x, tol = randn(128, 128), recommend("softmax", "bf16", n=128, accum_dtype="fp32")
     assert_close(x.double().softmax(-1).to(BF16), x.softmax(-1), tol)
     with pytest.raises(AssertionError, match="Likeliest cause: truncation"):
         assert_close(cut(x.float().softmax(-1), 16), x.softmax(-1), tol)
