@@ -114,7 +114,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     plans = {
-        "pairs": (pair_cell, "slack", 25, 1e-4, [(128, 256), (160, 160, 128)]),
+        "pairs": (pair_cell, "slack", 60, 1e-4, [(32, 256), (96, 96, 128)]),
         "figures": (figure_cell, "dB of room", 200, 0.02, [(4, 64), (32, 1, 64), (32, 32, 128)]),
     }
     for part in options.parts:
