@@ -112,7 +112,8 @@ def main(words):
             ratio = np.percentile(1 / used[used > 0], [50, 90])
             print(
                 f"{op:12} {kind:14} {len(used)} cells: most used {used.max():.2f}, loose rate "
-                f"{loose.max():.2f} of promised, allowed / observed {ratio[0]:.1f} (90%: {ratio[1]:.1f})"
+                f"{loose.max():.2f} of promised, "
+                f"allowed / observed {ratio[0]:.1f} (90%: {ratio[1]:.1f})"
             )
     speed()
 

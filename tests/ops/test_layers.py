@@ -18,6 +18,7 @@ from tolmodel.model.layers.rows import ranked_scores
 
 EXACT = {"reference": "exact"}
 CAUSAL = {"seq_len": 32, "head_dim": 16, "causal": True}
+STEADY = {"seq_len": 1024, "head_dim": 4, "inputs": constant(0.1)}
 
 
 def randn(*shape, dtype=torch.bfloat16, seed=0):
@@ -59,7 +60,8 @@ def used(tol, actual, expected):
         ),
         ("rms_norm", "bf16", {"n": 512, "inputs": (lognormal(), normal()), **EXACT}),
         ("attention", "bf16", {**CAUSAL, **EXACT}),
-        ("attention", "fp16", {**CAUSAL, "style": "math"}),
+        ("attention", "fp32", {**STEADY, "order": "sequential", **EXACT}),
+        ("attention", "fp16", {**CAUSAL, "style": "math", **EXACT}),
         ("attention", "fp32", {**CAUSAL, "input_precision": "tf32", "inputs": uniform(), **EXACT}),
     ],
 )

@@ -1,10 +1,10 @@
 """softmax, log_softmax and logsumexp."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.layers import softmax
-from tolmodel.model.layers.outputs import Outputs, Piece, runs
-from tolmodel.model.layers.roundings import Run
+from tolmodel.model.layers.outputs import Piece, runs
 from tolmodel.model.layers.rows import Rows
 from tolmodel.ops.layer import RowLayer
 
@@ -25,7 +24,7 @@ def _narrow_on_cpu(problem: Problem) -> bool:
 class Softmax(RowLayer):
     name = "softmax"
     summary = "exp(x) over its sum, along rows of n"
-    outputs: ClassVar[Callable[[Rows, Run], Outputs]] = staticmethod(softmax.softmax)
+    outputs = staticmethod(softmax.softmax)
 
     def describe(self, stated: dict[str, Any]) -> Problem:
         dtypes, inputs = self.operands(stated, 1)
@@ -38,7 +37,7 @@ class Softmax(RowLayer):
 
     def pieces(self, problem: Problem) -> Iterator[Piece]:
         for rows in self.read_rows(problem, masks=True):
-            yield partial(type(self).outputs, self.unmasked(rows))
+            yield partial(self.outputs, self.unmasked(rows))
 
     def unmasked(self, rows: Rows) -> Rows:
         if np.isinf(rows.x.max(axis=1)).any():

@@ -123,7 +123,7 @@ class Attention(Layer):
         q, k, v = operands
         scores = r(self._product(machine, q, k) * r(np.array(self.problem["score_scale"])))
         if self.problem["causal"]:
-            scores = np.where(np.tri(*scores.shape[1:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[1:], dtype=np.bool_), scores, -np.inf)
         if machine.drops_a_term and self.length > 1:
             scores[..., -1] = -np.inf
         weights = r(np.exp(r(scores - scores.max(-1, keepdims=True))))

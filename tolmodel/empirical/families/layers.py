@@ -66,7 +66,7 @@ class Layer(Family):
 
     def exact(self, operands: Operands) -> tuple[Array, Array]:
         # Where long double is only float64, the true result of a float64 layer is itself rounded.
-        wide = np.longdouble if self.needs_remainder else np.float64
+        wide: Any = np.longdouble if self.needs_remainder else np.float64
         result = self.formula(Machine(), *(x.astype(wide) for x in operands)).reshape(-1)
         high = result.astype(np.float64)
         return high, (result - high).astype(np.float64)
@@ -186,9 +186,8 @@ class RowLayer(Layer):
                 np.arange(size) * math.prod(x.shape[i + 1 :]) for i, size in enumerate(x.shape)
             )
             grids = (np.broadcast_to(grid, x.shape) for grid in np.ix_(*offsets))
-            positions = sum(
-                np.moveaxis(grid, self.axes, last)[None][index] for grid in grids
-            ).ravel()
+            picked = (np.moveaxis(grid, self.axes, last)[None][index] for grid in grids)
+            positions = np.ravel(sum(picked))
         operands = [moved[None][index].reshape(len(rows), -1), *(a.reshape(-1) for a in affine)]
         return self.batch(operands, positions)
 

@@ -148,11 +148,13 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
     kurtosis = (dot.fourth / (variance * variance + 1e-300))[2:, None]
     # The scale rounds q and k, or the score; each product may round too.
     of_total, of_squares = variance[0] + dot.doubt[0] ** 2 + 2 * u * u / 3, variance[1] + u * u
+    each = run.exp(row.gap).variance
     for fmt, cut in _input_roundings(run):
         relative = fmt.unit_roundoff * max(fmt.smallest_normal / (queries.smaller or 1.0), 1)
         of_squares += 2 * relative**2 / 3
-        of_total += cut * (2 * relative) ** 2
-    each = of_total * scores + of_squares * queries.squares + run.exp(row.gap).variance
+        # Truncation shrinks all scores alike, which matters only by how they differ.
+        each += cut * (2 * relative * (row.gap - rows.sum(row.p * row.gap))) ** 2
+    each += of_total * scores + of_squares * queries.squares
     if style != "math" and run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
         each += _FAST_EXP**2 / 2
 

@@ -63,7 +63,7 @@ def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str
         share = np.abs(error) / size
         ranked = np.argsort(-share)
         place = np.searchsorted(np.cumsum(weight[ranked]), min(_NEARLY_SURE / rows, 0.5))
-        most = share[ranked[min(place, len(ranked) - 1)]] * size
+        most = share[ranked[min(int(place), len(ranked) - 1)]] * size
         return np.clip(error, -most, most)
 
     laws = {

@@ -75,7 +75,7 @@ def normalise(rows: Rows, affine: Affine, norm: Norm, run: Run) -> Outputs:
     spread = variance + norm.eps
     if rows.law is not None:
         # A value at the mean itself, where only atol protects, weighs as much as all those near.
-        near = rows.sum(np.abs(x - mean) <= np.sqrt(variance)) + 1.0
+        near = rows.sum(np.where(np.abs(x - mean) <= np.sqrt(variance), 1.0, 0.0)) + 1
         x, count = np.hstack([x, mean]), np.hstack([np.tile(count, (len(x), 1)), near])
     weight = 1.0 if affine.weight is None else affine.weight
     gain = np.abs(weight) / np.sqrt(spread)

@@ -60,13 +60,13 @@ def drawn_queries(
     def offset(scores: Array) -> Array:
         return signs * (keys.at_score(entries, signs * scores) - entries * k.mean) / entries**0.5
 
-    k_power, v_power = (x.mean**2 + x.deviation**2 for x in (k, v))
+    k_power = k.mean**2 + k.deviation**2
     v_size = float(v.mass @ np.abs(v.value))
     most = max(len(ranked_scores(n, False)[1]) for n in lengths)
     leading, value_chance = wide_scores((_LEADING, SCENARIOS, _DRAWS), stream=13)
     others = sampling.noise(most, 2 * SCENARIOS * _DRAWS, 14)[:, : SCENARIOS * _DRAWS]
     draws = np.concatenate([leading, others.reshape(most, SCENARIOS, _DRAWS)])[:most]
-    draws = np.clip(sources[2].at_score(draws.transpose(1, 0, 2)), -fmt.max, fmt.max)
+    draws = fmt.round(np.clip(sources[2].at_score(draws.transpose(1, 0, 2)), -fmt.max, fmt.max))
     normal = operand_terms(Normal(0.0, 1.0), fp64)
 
     for n, share in lengths.items():
@@ -75,14 +75,15 @@ def drawn_queries(
         weight = weight * chance
         one, many = draws[:, : len(count)], count[:, None]
         weight *= share / weight.sum()
+        values = many * v.mean + np.sqrt(many) * (one - v.mean)
         yield Queries(
             Rows(centre + offsets, n, count, weight, normal, length * k.deviation, centre),
             squares=length * length * k_power + 3 * offsets * offsets / d,
             head_dim=d,
             longest=max(lengths),
-            values=many * v.mean + np.sqrt(many) * (one - v.mean),
+            values=values,
             sizes=np.abs(one) + (many - 1) * v_size,
-            powers=one * one + (many - 1) * v_power,
+            powers=values * values / many + (many - 1) * v.deviation**2,
             smaller=math.sqrt(min(squared.mean, k_power)),
             chance=value_chance / _DRAWS,
         )

@@ -80,11 +80,11 @@ class Exponentials:
 
 def sum_step(run: Run, n: int, what: str) -> Step:
     order, u = run.kernel.order, run.accum.unit_roundoff
-    by_hand = f"u * sqrt(n) / 3 = {u * n**0.5 / 3:.2g} of the sum for a sequence"
+    by_hand = f"u * sqrt(n) / 3 = {u * n**0.5 / 3:.2g} of the largest partial sum"
     if order == "tree":
         by_hand = f"about u = {u:.2g} of the sum"
     return Step(
-        f"adds up {n:,} {what} in {run.accum}, in {order} order",
+        f"adds up {n:,} {what} in {run.accum}, with order={order!r}",
         f"by hand {by_hand}, and a bias where terms are lost or repeat",
     )
 
