@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test notebooks
+.PHONY: demo test notebooks pairs
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ test: .venv/.dev
 # Run after a pair has moved, so that the stored outputs follow.
 notebooks: .venv/.dev
 	$(BIN)/python notebooks/execute.py
+
+pairs: .venv/.dev
+	$(BIN)/python tests/test_pairs.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
