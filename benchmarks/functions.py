@@ -46,8 +46,10 @@ def as_tuple(x):
 
 def implementations(fn, args, upstream, compiled=None):
     found = {"eager": results(fn, args, upstream)}
-    wide = results(fn, args, upstream, torch.float32)
-    found["float32 inside"] = [x.to(args[0].dtype) for x in wide]
+    # In float32, eager torch is already that kernel, so the next wider type stands in.
+    inside = torch.float64 if args[0].dtype == torch.float32 else torch.float32
+    wide = results(fn, args, upstream, inside)
+    found["wide inside"] = [x.to(args[0].dtype) for x in wide]
     if compiled:
         found["compiled"] = results(compiled, args, upstream)
     return found
@@ -93,7 +95,8 @@ def measure(name, dtype, seed, compiled, hardware, tally):
                 ]
                 if max(shares) > 1:
                     tqdm.write(
-                        f"alarm on {where} inputs: {name} {dtype} {reference}, result {i}: {max(shares):.2f}"
+                        f"alarm on {where} inputs: {name} {dtype} {reference}, result {i}: "
+                        f"{max(shares):.2f}"
                     )
                 largest[i] = max(largest[i], *shares)
                 if largest[i] and not other:
@@ -142,7 +145,9 @@ def report(tally, names, dtypes):
         cells = [tally[(*key, dtype)] for dtype in dtypes]
         print(
             f"| {label} | "
-            + " | ".join(show(x) if x else "" for x in [*cells, sum(cells, [])])
+            + " | ".join(
+                show(x) if x else "" for x in [*cells, [x for cell in cells for x in cell]]
+            )
             + " |"
         )
 
@@ -176,7 +181,8 @@ def cost():
         "flash_attention": (CASES["flash_attention"][0], [heads] * 3),
     }
     print(
-        "| | dtype | float64 run, s | recommend_for, s | share of the budget |\n|---|---|---|---|---|"
+        "| | dtype | float64 run, s | recommend_for, s | share of the budget "
+        "|\n|---|---|---|---|---|"
     )
     for name, (fn, shapes) in large.items():
         for dtype in ("bf16", "fp32"):

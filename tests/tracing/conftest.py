@@ -6,8 +6,9 @@ from tolmodel.empirical.tracing import simulation
 
 @pytest.fixture(autouse=True)
 def fewest_runs(monkeypatch):
-    """As few runs as a large function gets: quick, and the hardest case for the tail."""
+    """Fewer runs than even a large function gets: quick, and the hardest case for the tail."""
     monkeypatch.setattr(simulation, "_SECONDS", 0.0)
+    monkeypatch.setattr(simulation, "_FEWEST_RUNS", 16)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         yield

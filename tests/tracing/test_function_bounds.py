@@ -35,7 +35,7 @@ def tolerances(fn, args, **options):
         ("causal_attention", torch.half),
         ("cross_entropy", torch.half),
         ("adam_step", torch.half),
-        ("conv_silu", bf16),
+        ("conv_silu", torch.half),
     ],
 )
 def test_correct_kernels_pass_and_the_planted_fault_fails(name, dtype):
@@ -89,6 +89,13 @@ def test_other_ops_need_no_help_from_the_eager_run(fn, dtype):
     for tol, (eager, exact) in zip(tols, pairs, strict=True):
         assert 0.01 < used(eager, exact, *tol) <= 1
         assert not any("Eager" in step.title for step in tol.steps)
+
+
+def test_a_float32_sum_in_sequence_is_covered_even_where_its_errors_repeat():
+    for x in (torch.randn(2000, 256), torch.full((4, 16384), 0.1)):
+        tol = recommend_for(lambda x: x.sum(-1), x, reference="exact")
+        in_sequence = torch.from_numpy(np.cumsum(x.numpy(), axis=1)[:, -1])
+        assert 0.1 < used(in_sequence, x.double().sum(-1), *tol) <= 1
 
 
 def test_case_12_the_weight_gradient_of_a_layer_norm_needs_its_own_pair():

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim.adam import adam
 
 import tolmodel
 from tolmodel import NoUsefulTolerance, ToleranceWarning, recommend_for
@@ -168,6 +169,28 @@ def through_python(x):
 @pytest.mark.parametrize("dtype", [bf16, torch.float32])
 def test_awkward_code_is_covered_and_not_by_much(fn, dtype):
     assert 0.03 < against_float64(fn, randn(32, 32, dtype=dtype), hardware="cpu") <= 1
+
+
+def test_torchs_own_optimizer_is_followed():
+    def step(p, grad):
+        p = torch.nn.Parameter(p)
+        p.grad = grad
+        adam(
+            *([x] for x in (p.data, grad, torch.zeros_like(p), torch.zeros_like(p))),
+            [],
+            [torch.tensor(0.0)],
+            foreach=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=0.01,
+            weight_decay=0.1,
+            eps=1e-3,
+            maximize=False,
+        )
+        return p.detach()
+
+    assert 0.1 < against_float64(step, randn(512) / 20, randn(512)) <= 1
 
 
 def test_autocast_counts_inside_and_outside():

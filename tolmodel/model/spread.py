@@ -124,7 +124,7 @@ def _merged(value: Array, top: Any, counts: Array, negligible: float) -> Spread:
     level = np.maximum(place, first)
     level = np.where(level > coarse, level - (level - coarse) % _PER_BINADE, level)
     cell = np.arange(len(value))[:, None] * len(place) + level
-    count = np.bincount(cell.ravel(), counts.ravel(), counts.size)
+    count = np.bincount(cell.ravel(), counts.ravel(), counts.size).astype(np.float64)
     row, level = np.divmod(np.flatnonzero(count > 1e-80), len(place))
     deviation = 2.0 ** ((top[row] + _ABOVE - level) / _PER_BINADE)
     return Spread(count[count > 1e-80], value[row], np.where(deviation > 1e-280, deviation, 0))

@@ -27,7 +27,8 @@ class Function(Family):
         program = self.problem["program"]
         if program.fn is None:
             raise CannotRun(
-                "the function was not kept when this tolerance was pickled; call recommend_for again"
+                "the function was not kept when this tolerance was pickled; call recommend_for "
+                "again"
             )
         home = next((d for d in program.random if d.type != "cpu"), torch.device("cpu"))
         if home.type != self.device.target.type:
@@ -76,12 +77,10 @@ class Function(Family):
 
     def kernels(self) -> list[Runner]:
         out, key = self.problem.dtype, self.problem["key"]
-        eager = as_float64(self._trace.eager[key]).ravel()
-        found = [self._runner("eager torch", lambda: eager)] * self.problem["covers_eager"]
-        return [
-            *found,
-            self._runner("the same ops with float32 inside", lambda: cast(self._wide, out)),
-        ]
+        wide = self._runner("the same ops with float32 inside", lambda: cast(self._wide, out))
+        if self.problem["covers_eager"]:
+            return [self._runner("eager torch", as_float64(self._trace.eager[key]).ravel), wide]
+        return [wide, self._runner("the same with float64 inside", lambda: cast(self._exact, out))]
 
     def references(self) -> list[Runner]:
         reference = self.problem.reference

@@ -79,21 +79,24 @@ def analyse(problem: Problem, one: Evidence, simulation: Simulation, name: str) 
     steps = [
         Step(
             "Replay the function's ops in float64, with a random error in place of each rounding",
-            f"over {runs} runs, E|result| = {magnitude:.3g} and the deviation before the last rounding is {typical:.2g}",
+            f"over {runs} runs, E|result| = {magnitude:.3g} and the deviation before the last "
+            f"rounding is {typical:.2g}",
         ),
         Step(
             "Which operations contribute that error, by their share of its variance", _ranking(one)
         ),
         Step(
             "Pool the elements' deviations, and remove the sampling noise from them",
-            f"{numel:,} element{'s' * (numel > 1)} make {len(each):,} scenarios of magnitude and deviation",
+            f"{numel:,} element{'s' * (numel > 1)} make {len(each):,} scenarios of magnitude and "
+            "deviation",
         ),
     ]
     if bounded and one.roundings:
         steps.append(
             Step(
                 "Few roundings bound the error",
-                f"at most {count:.3g} reach an element: sqrt(3 * {count:.3g}) = {math.sqrt(3 * count):.2g} deviations",
+                f"at most {count:.3g} reach an element: sqrt(3 * {count:.3g}) = "
+                f"{math.sqrt(3 * count):.2g} deviations",
             )
         )
     if sides == 2:
@@ -133,7 +136,8 @@ def _checked_magnitude(problem: Problem, one: Evidence, name: str) -> float:
             raise NoUsefulTolerance(f"the {name} reaches {size.max():.3g}, which overflows {out}")
         if not squares.sum().isfinite():
             raise NoUsefulTolerance(
-                f"rounding can make the {name} NaN or infinite: an input of a root, a logarithm or a division is too near zero"
+                f"rounding can make the {name} NaN or infinite: an input of a root, a logarithm "
+                "or a division is too near zero"
             )
     return total / problem.numel
 
@@ -220,11 +224,13 @@ def _assumptions(problem: Problem, one: Evidence) -> tuple[str, ...]:
         and "grad_outputs" not in problem.stated
     ):
         found.append(
-            "The gradient arriving at each output is standard normal, or 1 for a scalar; pass grad_outputs for any other"
+            "The gradient arriving at each output is standard normal, or 1 for a scalar; pass "
+            "grad_outputs for any other"
         )
     if not one.jump and (soft := _jumps(one, "soft")):
         found.append(
-            f"No decision of {soft} that changes the result is near its threshold; on other inputs one may be"
+            f"No decision of {soft} that changes the result is near its threshold; on other "
+            "inputs one may be"
         )
     return tuple(found)
 
@@ -251,13 +257,15 @@ def _warnings(one: Evidence, simulation: Simulation, stray: float) -> tuple[str,
         )
         found.append(
             jump_warning(_jumps(one, "hard", "soft") or "a branch")
-            + f"The pair {covered}. Give both sides the same decisions, or test the parts before and after them apart."
+            + f"The pair {covered}. Give both sides the same decisions, or test the parts before "
+            "and after them apart."
         )
     if (stalls := [op for op in simulation.stalls if op in one.history.ops]) or stray:
         where = (
             f"The accumulator of {', '.join(stalls)} can stall"
             if stalls
-            else f"Eager torch errs by {stray:.3g}, more than random roundings explain: a sum stalls, or its errors repeat"
+            else f"Eager torch errs by {stray:.3g}, more than random roundings explain: a sum "
+            "stalls, or its errors repeat"
         )
         found.append(
             f"{where}. Terms under half an ULP of a running sum are lost, so the pair must be very "
@@ -265,6 +273,7 @@ def _warnings(one: Evidence, simulation: Simulation, stray: float) -> tuple[str,
         )
     if random := _jumps(one, "random"):
         found.append(
-            f"The random draws of {random} are held fixed: the pair holds only if both sides use the same ones."
+            f"The random draws of {random} are held fixed: the pair holds only if both sides use "
+            "the same ones."
         )
     return tuple(found)

@@ -1,6 +1,5 @@
 """Running the caller's code without changing the caller's tensors or generators."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -21,18 +20,27 @@ class Guard(TorchDispatchMode):
         self._made: set[StorageWeakRef] = set()
         self._copies: dict[StorageWeakRef, Any] = {}
         self._seen: set[int] = set()
-        self._undo = ExitStack()
+        self._undo, self._depth = ExitStack(), 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Otherwise torch imports its compiler at the first op, which takes seconds."""
         return False
 
+    def __enter__(self) -> "Guard":
+        self._depth += 1
+        return super().__enter__()
+
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._undo.close()
+        # A decomposition enters this mode again; only the outermost exit undoes anything.
+        self._depth -= 1
+        if not self._depth:
+            self._undo.close()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
         given = dict(zip(defaults(op), args, strict=False)) | (kwargs or {})
         tensors = list(leaves(list(given.values()), Tensor))
         for tensor in tensors:
@@ -84,8 +92,9 @@ def as_given(result: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
     """An op that writes in place must return the very tensor that it was given."""
     pairs = zip(*(leaves(list(x.values()), Tensor) for x in (own, given)), strict=True)
     originals = {id(copy): tensor for copy, tensor in pairs}
-    restore: Callable[[Any], Any] = lambda x: originals.get(id(x), x)  # noqa: E731
-    return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)
+    if isinstance(result, tuple):
+        return tuple(originals.get(id(x), x) for x in result)
+    return originals.get(id(result), result)
 
 
 @cache

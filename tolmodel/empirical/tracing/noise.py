@@ -46,7 +46,7 @@ class Noise:
     def add(self, x: Tensor, deviation: Callable[..., Tensor] | Tensor, *operands: Tensor) -> None:
         """Add normal errors. A function gives their deviations from pieces of x and `operands`."""
         if isinstance(deviation, Tensor):
-            deviation, operands = lambda _, given: given, (deviation,)
+            return self.add(x, lambda _, given: given, deviation)
         for piece, *others in pieces(x, *operands):
             size = deviation(piece, *others).nan_to_num(0, 0, 0)
             for part in (piece.real, piece.imag) if piece.is_complex() else (piece,):

@@ -21,6 +21,7 @@ class Results:
     tensors: dict[Key, Tensor]
     structure: Any
     names: list[str]
+    has_tensor: bool
     grad_outputs: list[Any]
     # The structure and the gradient's key of each leaf of each argument.
     inputs: dict[int | str, tuple[Any, list[Key | None]]]
@@ -94,16 +95,20 @@ class Program:
             paths, structure = pytree.tree_flatten_with_path(result)
             outputs = [x for _, x in paths]
             tensors = {("output", i): x for i, x in enumerate(outputs) if _is_float(x)}
-            inputs, upstream = {}, []
+            inputs: dict[Any, Any] = {}
+            upstream = []
             if self.gradients:
                 inputs, wanted = self._differentiated(fn, roots)
                 upstream = self._upstream(outputs)
                 tensors |= _gradients(outputs, upstream, wanted)
         names = [pytree.keystr(path) for path, _ in paths]
-        return Results({k: x.data for k, x in tensors.items()}, structure, names, upstream, inputs)
+        has_tensor = any(isinstance(x, Tensor) for x in outputs)
+        detached = {key: x.data for key, x in tensors.items()}
+        return Results(detached, structure, names, has_tensor, upstream, inputs)
 
     def _differentiated(self, fn: Any, roots: dict[int, Tensor]) -> tuple[Any, dict[Key, Tensor]]:
-        inputs, wanted = {}, {}
+        inputs = {}
+        wanted: dict[Key, Tensor] = {}
         for name, value in (*enumerate(self.args), *self.kwargs.items()):
             paths, structure = pytree.tree_flatten_with_path(value)
             keys: list[Key | None] = []

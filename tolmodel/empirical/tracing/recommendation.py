@@ -38,6 +38,8 @@ def recommend(
     """The tolerances in the outputs' structure, and their warnings. `stated` omits the defaults."""
     trace = Trace(program, fused=options["fused"])
     results = trace.results
+    if not trace.views and not results.has_tensor:
+        raise TypeError("fn must return tensors: one, or tuples, lists and dicts of them")
     if program.gradients:
         program = replace(program, grad_outputs=results.grad_outputs)
         trace.program = program

@@ -27,8 +27,6 @@ from tolmodel.empirical.tracing.guard import Guard, as_given, storage_of, writte
 from tolmodel.formats import Format, bf16, fp16, fp32
 
 aten = torch.ops.aten
-# These read only the shape and the dtype of their first argument.
-_SHAPE_ONLY = ("_like", "new_")
 
 
 class Recorder(Guard):
@@ -67,17 +65,6 @@ class Recorder(Guard):
             self._record(aten.clone.default, Rule("pointwise"), given, result, "tensor")
             return result
         return op(**given)
-
-    def __exit__(self, *error: Any) -> None:
-        # A decomposition enters this mode again; only the outermost exit undoes anything.
-        self._depth -= 1
-        (super(Guard, self) if self._depth else super()).__exit__(*error)
-
-    _depth = 0
-
-    def __enter__(self) -> "Recorder":
-        self._depth += 1
-        return super().__enter__()
 
     def execute(self, op: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
         if composite := rules.composite(op):
@@ -134,12 +121,14 @@ class Recorder(Guard):
             op, arguments = aten.alias.default, {"self": self.view(drawn)}
             reads = [arguments["self"], *writes]
 
-        blind = name.endswith(_SHAPE_ONLY[0]) or name.startswith(_SHAPE_ONLY[1])
+        # These read only the shape and the dtype of their argument.
+        blind = name.endswith("_like") or name.startswith("new_")
         before = sum((view.store.history for view in reads if not blind), History())
         formats = [view.format if view else None for view in results]
         narrow = stored or next(filter(None, [*formats, *(v.format for v in reads)]), fp32)
         if self.fused:
             narrow = widened(narrow)
+        # Inside an op whose parts all round to the narrow format, the last cast adds nothing.
         if stored and rule.kind == "pointwise" and name in ("_to_copy", "copy"):
             rule = rule if not before.unit else rules.EXACT
         for place, fmt in enumerate(formats):
@@ -168,7 +157,7 @@ class Recorder(Guard):
             own = History(math.inf, node.wide.unit_roundoff)
         if any(node.formats) or inexact:
             unit = max(fmt.unit_roundoff for fmt in node.formats if fmt) if any(node.formats) else 0
-            # A rounded scalar errs by two of its deviations, where a uniform error stops at sqrt(3).
+            # A rounded scalar errs by two deviations, where a uniform error stops at sqrt(3).
             count = any(node.formats) + inexact * 4 / 3 + 2 * rule.steps + bool(rule.inner)
             count += bool(rule.ulps) and node.wide in node.formats
             own += History(count, unit or node.narrow.unit_roundoff, frozenset([node.label]))
@@ -220,11 +209,8 @@ def _eager(op: Any, arguments: dict[str, Any]) -> Any:
     """torch's result. Most CPUs multiply 16-bit matrices a hundred times slower than float32."""
     tensors = list(leaves(list(arguments.values()), Tensor))
     slow = rules.name_of(op) in rules.PRODUCTS and not op._schema.is_mutable
-    if not (
-        slow
-        and tensors[0].is_cpu
-        and {x.dtype for x in tensors} in ({torch.half}, {torch.bfloat16})
-    ):
+    narrow = {x.dtype for x in tensors} in ({torch.half}, {torch.bfloat16})
+    if not (slow and narrow and tensors[0].is_cpu):
         return op(**arguments)
     result = op(**{name: mapped(value, Tensor, Tensor.float) for name, value in arguments.items()})
     narrowed = mapped(result, Tensor, lambda x: x.to(tensors[0].dtype))

@@ -146,21 +146,26 @@ def _product(
     rows: Callable[[], Tensor] | None = None,
     maybe_tf32: bool = False,
     key: str = "squares",
+    parts: int = 1,
 ) -> None:
+    """`parts` partial sums may be stored, and then added, in the narrow format."""
     node = at.node
-    operands = node.reads[-1].format if node.narrow != node.wide else node.narrow
     if bias is not None:
         bias = bias.nan_to_num(0, 0, 0)
         out -= bias
     stored = node.reads[0].format
     if not negligible(at, n):
         cut = maybe_tf32 and stored == fp32 and at.noise.hardware != "cpu"
-        terms = terms_of(at, n, operands=tf32 if cut else stored or operands, rows=rows)
+        terms = terms_of(at, n, operands=tf32 if cut else stored, rows=rows)
         if cut:
             # Each factor moves by up to an ULP of TF32; truncated, by half of one on average.
             terms = terms._replace(
                 squares=terms.squares + tf32.eps**2 / 6, drift=terms.drift + tf32.eps
             )
+        add_sum_error(at, out, terms, kept_if_small(at, key, squares))
+    if parts > 1 and node.narrow != node.wide:
+        terms = terms_of(at, parts, accum=node.narrow)
+        terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
         add_sum_error(at, out, terms, kept_if_small(at, key, squares))
     if bias is not None:
         # Some kernels round the product before they add the bias.
@@ -169,7 +174,8 @@ def _product(
 
 
 def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
-    left, right, bias = (a.get(name or "") for name in MATRIX_PRODUCTS[at.node.name])
+    first, second, added = MATRIX_PRODUCTS[at.node.name]
+    left, right, bias = a[first], a[second], a[added] if added else None
     n = left.shape[-1] * (len(left) if at.node.name == "addbmm" else 1)
 
     def squares() -> Tensor:
@@ -181,11 +187,10 @@ def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
 
     if not out.numel() or not n:
         return
-    tf32_allowed = (
-        torch.backends.cuda.matmul.fp32_precision == "tf32"
-        if hasattr(torch.backends, "fp32_precision")
-        else torch.backends.cuda.matmul.allow_tf32
-    )
+    # Each of torch's two switches refuses to be read once the other has been set.
+    matmul = torch.backends.cuda.matmul
+    newer = hasattr(torch.backends, "fp32_precision")
+    tf32_allowed = matmul.fp32_precision == "tf32" if newer else matmul.allow_tf32
     _product(
         at,
         out,
@@ -209,13 +214,22 @@ def convolution(at: Context, a: Arguments, out: Tensor) -> None:
         ),
         bias=None if bias is None else bias.view(-1, *[1] * (out.ndim - 2)),
         maybe_tf32=True,
+        parts=_overlap(a) if a["transposed"] else 1,
     )
+
+
+def _overlap(a: Arguments) -> int:
+    """Without oneDNN, torch adds the windows that cover an element one by one."""
+    sizes, strides = a["weight"].shape[2:], a["stride"]
+    return math.prod(-(-size // strides[i % len(strides)]) for i, size in enumerate(sizes))
 
 
 def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> None:
     grad, weight = a["grad_output"], a["weight"]
     places = grad.numel() // grad.shape[1]
     lengths = (grad.shape[1] // a["groups"] * weight[0, 0].numel(), places, places)
+    # It also adds the weight's gradient over the batch, one sample at a time.
+    parts = (1 if a["transposed"] else _overlap(a), len(grad), len(grad) if a["transposed"] else 1)
     for i, (out, n) in enumerate(zip(grads, lengths, strict=True)):
 
         def squares(i: int = i) -> Tensor:
@@ -223,7 +237,7 @@ def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> No
             return at.node.op(**a | squared | {"output_mask": [i == j for j in range(3)]})[i]
 
         if out is not None and a["output_mask"][i]:
-            _product(at, out, n, squares, maybe_tf32=i < 2, key=f"squares {i}")
+            _product(at, out, n, squares, maybe_tf32=i < 2, key=f"squares {i}", parts=parts[i])
 
 
 def resampled(at: Context, a: Arguments, out: Tensor) -> None:

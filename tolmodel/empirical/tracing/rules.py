@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
@@ -12,8 +13,9 @@ from torch._decomp import decomposition_table
 from tolmodel.describe import values
 from tolmodel.empirical.tracing import attention, layers, reductions, stand_ins
 from tolmodel.empirical.tracing.graph import Node, Rule, defaults, format_of, leaves
+from tolmodel.empirical.tracing.noise import pieces
 from tolmodel.errors import UnknownOp
-from tolmodel.formats import Format, bf16, fp64
+from tolmodel.formats import Format, bf16, fp16, fp64
 
 aten = torch.ops.aten
 EXACT, ROUNDED = Rule("exact"), Rule("pointwise")
@@ -134,6 +136,11 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
 }
 # Decomposed ops whose kernels keep float32 inside. Any other may round after each of its parts.
 _WIDE_INSIDE = ("_norm", "var", "std", "_scaled_mm")
+_TESTS = _each(
+    """eq ne lt le gt ge equal allclose any all nonzero count_nonzero signbit _is_all_true
+    _is_any_true""",
+    Rule("exact", jump="soft"),
+)
 _REGISTERED: dict[str, Rule | Callable[..., Any]] = {}
 
 
@@ -178,8 +185,6 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
     name = name_of(op)
     if (known := _REGISTERED.get(op._schema.name)) is not None:
         return known
-    if op.namespace == "profiler":
-        return Rule("exact", compute=lambda *_: None)
     if op.namespace == "aten":
         if name.startswith("_foreach_"):
             return partial(stand_ins.one_by_one, op._schema.name.partition("_foreach_")[2])
@@ -203,9 +208,6 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
     )
 
 
-_TESTS = ["eq", "ne", "lt", "le", "gt", "ge", "equal", "allclose", "any", "all", "nonzero", "count_nonzero", "signbit", "_is_all_true", "_is_any_true"]
-
-
 def may_be_narrow(op: Any) -> bool:
     registered = op._schema.name in _REGISTERED
     return not registered and not any(part in name_of(op) for part in _WIDE_INSIDE)
@@ -220,11 +222,9 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
     sources = [fmt for x in tensors if (fmt := format_of(x.dtype))]
     if (fmt := format_of(first.dtype)) is None:
         jump = rule.jump or ("soft" if first.dtype == torch.bool else "hard")
-        return Rule(
-            "exact",
-            jump=jump if sources else None,
-            compute=None if sources else rule.compute if rule.kind == "exact" else None,
-        )
+        if not sources:
+            return rule if rule.kind == "exact" and not rule.jump else EXACT
+        return Rule("exact", jump=jump)
     if name in ("_to_copy", "copy"):
         source = tensors[-1]
         if fmt.precision < bf16.precision and source.dtype != first.dtype:
@@ -241,12 +241,9 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
         return EXACT
     if rule.compute is reductions.scattered and not reductions.accumulates(name, arguments):
         return EXACT
-    if (
-        name == "arange"
-        and first.numel()
-        and all(float(v).is_integer() for v in leaves(list(arguments.values()), int | float))
-    ):  # type: ignore[arg-type]
-        return EXACT if first.abs().max() < 2**fmt.precision else ROUNDED
+    if name == "arange" and first.numel():
+        whole = not any(x % 1 for x in leaves(list(arguments.values()), float))
+        return EXACT if whole and first.abs().max() < 2**fmt.precision else rule
     if first.is_complex() and rule.kind == "pointwise" and name not in ("add", "sub"):
         return replace(rule, inner=layers.complex_parts)
     if (
@@ -270,27 +267,18 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
 
 
 def _all(value: Any, test: Callable[[Tensor], Tensor]) -> bool:
-    """Whether every element passes. Most tensors fail at their first."""
-    x = (
-        value
-        if isinstance(value, Tensor)
-        else torch.tensor(value, dtype=torch.float64 if not isinstance(value, complex) else None)
-    )
-    if x.is_complex() or not x.numel():
-        return False
-    return bool(test(x[(0,) * x.ndim].cpu().double())) and (
-        not x.ndim
-        or bool(test(x.float() if x.element_size() < 4 or not x.is_floating_point() else x).all())
-    )
+    """Whether every element passes. Most tensors fail in their first piece."""
+    x = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    return not x.is_complex() and all(test(piece.cpu().double()).all() for (piece,) in pieces(x))
 
 
 def _is_mask(x: Tensor) -> Tensor:
-    """Zero, or so low that the sum is masked out whatever its rounding."""
-    return (x == 0) | (x <= -6e4) & ((x <= -1e9) | (x == -65504))
+    """Zero, or one of the usual stand-ins for minus infinity: the sum is then masked out."""
+    return (x == 0) | (x < -9.9e8) | (x == -fp16.max)
 
 
 def _is_power_of_two(x: Tensor) -> Tensor:
-    return (x == 0) | (torch.frexp(x.cpu()).mantissa.abs().to(x.device) == 0.5)
+    return (x == 0) | (torch.frexp(x).mantissa.abs() == 0.5)
 
 
 def is_round(x: Tensor) -> bool:

@@ -130,17 +130,14 @@ class Run:
     def _round_scalars(self, node: Node, arguments: dict[str, Any], noise: Noise) -> None:
         for name, shift in rules.inexact_scalars(node).items():
             arguments[name] = arguments.get(name, defaults(node.op)[name]) + shift * noise.bias()
+        if node.rule.kind != "pointwise" or len(node.reads) < 2:
+            return
         for name, view in node.arguments.items():
             # A tensor with no axes is cast to the dtype of those that have some.
-            if isinstance(view, View) and not view.shape and view.format and node.formats[0]:
-                if (
-                    node.rule.kind == "pointwise"
-                    and len(node.reads) > 1
-                    and not node.narrow.holds(view.format)
-                    and view not in node.writes
-                ):
-                    arguments[name] = arguments[name].clone()
-                    noise.round(arguments[name], node.narrow)
+            scalar = isinstance(view, View) and not view.shape and view not in node.writes
+            if scalar and view.format and not node.narrow.holds(view.format):
+                arguments[name] = arguments[name].clone()
+                noise.round(arguments[name], node.narrow)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, View):

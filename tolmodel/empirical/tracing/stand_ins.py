@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,14 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
     return (wide * factor.view(shape) + shift.view(shape)).to(x.dtype), mean, scale
 
 
+def _fake_quantize(x: Tensor, scale: Any, zero: Any, *limits: int) -> Any:
+    *axis, low, high = limits
+    if axis:
+        scale, zero = (t.view(-1, *[1] * (x.ndim - 1 - axis[0])) for t in (scale, zero))
+    code = (x.float() * (1 / scale)).round() + zero
+    return ((code.clamp(low, high) - zero) * scale).to(x.dtype), (code >= low) & (code <= high)
+
+
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
@@ -142,13 +151,12 @@ def _embedding_bag(input: Tensor, weight: Tensor, **a: Any) -> Tensor:
 
 def _unfused(recurrent: Any, *args: Any) -> Any:
     """Without oneDNN and cuDNN, torch runs a recurrent layer one op at a time."""
-    mkldnn, cudnn = torch.backends.mkldnn, torch.backends.cudnn
-    enabled = mkldnn.enabled, cudnn.enabled
-    mkldnn.enabled = cudnn.enabled = False
-    try:
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    with ExitStack() as undo:
+        for backend in backends:
+            undo.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
         return recurrent(*args)
-    finally:
-        mkldnn.enabled, cudnn.enabled = enabled
 
 
 # By the name of an aten op.
@@ -162,6 +170,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "std_mean": partial(_variance, root=True, mean=True),
     "_cdist_forward": _cdist,
     "_cdist_backward": _cdist_backward,
+    "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
+    "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
     "_scaled_mm": _scaled_mm,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _cudnn_batch_norm,
