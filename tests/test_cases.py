@@ -114,7 +114,6 @@ def test_split_product_with_the_bias_added_after_the_cast(products):
     assert 0.5 < used(actual, expected, tol) <= 1
 
 
-@pytest.mark.xfail(strict=True, reason="the model allows 1.5 ULP here, where one is the most")
 def test_the_raised_atol_covers_a_bias_added_after_the_cast():
     """TransformerEngine, second mechanism: the test above shows that this pair passes."""
     assert not with_bias().audit(atol=0.125, rtol=OLD_RTOL).flaky

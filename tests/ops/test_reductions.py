@@ -40,6 +40,7 @@ DESCRIBED = [
     ("mean", "fp32", EXACT | {"n": 77, "order": "tree", "inputs": normal(3, 40)}),
     ("all_reduce", "fp16", {"world_size": 8}),
     ("dot", "fp32", EXACT | {"n": 50, "order": "sequential"}),
+    ("dot", "fp32", EXACT | {"n": 128, "order": "sequential", "inputs": lognormal(0, 2)}),
     ("matmul", "fp16", WIDE_OUT | {"k": 64, "hardware": "a100"}),
     ("matmul", "e4m3", WIDE_OUT | {"k": 160, "hardware": "h100", "inputs": uniform(0, 1)}),
     ("matmul", "fp32", WIDE_OUT | CUT_TO_TF32 | {"k": 32, "hardware": "h100"}),

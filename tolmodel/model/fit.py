@@ -17,7 +17,8 @@ from tolmodel.model.law import ScenarioLaw
 _ATOL_PENALTY = 1.04
 # The answer has three digits, so neither search needs to do better than this.
 _PRECISION = 2e-3
-# A rate read from a few thousand scenarios varies by 5-15% with the choice of their points.
+# A rate read from a few thousand scenarios varies with the choice of their points. A fifth of what
+# this leaves is spent by `assert_close` on its checks of averages.
 _SAMPLED_SHARE = 0.75
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _GOLDEN_STEPS = 9
@@ -131,20 +132,27 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
     at_floor = smallest_atol(law, rate, floor, guess=floor * magnitude or 1.0)
     if at_floor <= _PRECISION * floor * magnitude or not magnitude:
         return at_floor, floor
-    # Beyond this, rtol alone would cost as much as the pair at the floor.
-    widest = floor + _ATOL_PENALTY * at_floor / magnitude
-    # The search runs on the scenarios that matter most, and again on all if they misled it.
-    for searched in (_relevant(law, at_floor, floor, widest), law):
-        estimate, rtol = _search(searched, rate, at_floor, floor, widest)
-        atol = smallest_atol(law, rate, rtol, guess=estimate or at_floor)
-        if searched is law or atol - estimate <= 0.03 * (estimate + rtol * magnitude):
-            break
-    found = [(at_floor, floor), (atol, rtol)]
-    if atol < rtol * magnitude / 4 and law.failure_rate(0, widest) <= rate:
+
+    def cost(pair: tuple[float, float]) -> float:
+        return _ATOL_PENALTY * pair[0] + pair[1] * magnitude
+
+    # No rtol beyond `widest` can do better. Where a few results are thousands of times the mean,
+    # the best one lies at the very start of that range, so the search closes in.
+    best, widest = (at_floor, floor), math.inf
+    while cost(best) < widest * magnitude / 3:
+        widest = cost(best) / magnitude
+        # It runs on the scenarios that matter most, and again on all if they misled it.
+        for searched in (_relevant(law, (widest - floor) * magnitude, floor, widest), law):
+            estimate, rtol = _search(searched, rate, at_floor, floor, widest)
+            atol = smallest_atol(law, rate, rtol, guess=estimate or rtol * magnitude)
+            if searched is law or atol - estimate <= 0.03 * cost((estimate, rtol)):
+                break
+        best = min(best, (atol, rtol), key=cost)
+    if best[0] < best[1] * magnitude / 4 and law.failure_rate(0, widest) <= rate:
         # A pure rtol, which the search only approaches.
         alone = _smallest(lambda extra: law.failure_rate(0, floor + extra), rate, widest - floor)
-        found.append((0.0, floor + alone))
-    return min(found, key=lambda pair: _ATOL_PENALTY * pair[0] + pair[1] * magnitude)
+        best = min(best, (0.0, floor + alone), key=cost)
+    return best
 
 
 def _search(
@@ -156,7 +164,8 @@ def _search(
     def cost(rtol: float) -> float:
         if rtol not in atols:
             nearest = min(atols, key=lambda tried: abs(tried - rtol))
-            atols[rtol] = smallest_atol(law, rate, rtol, guess=atols[nearest] or at_floor)
+            guess = min(atols[nearest] or at_floor, high * law.mean_magnitude)
+            atols[rtol] = smallest_atol(law, rate, rtol, guess=guess)
         return _ATOL_PENALTY * atols[rtol] + rtol * law.mean_magnitude
 
     left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)

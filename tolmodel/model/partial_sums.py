@@ -9,7 +9,8 @@ from tolmodel.formats import Array, Format
 from tolmodel.model.sampling import REACH, even, mass_between, normal_density
 from tolmodel.model.terms import Terms
 
-_SCORES = np.linspace(-REACH, REACH, 65)
+_SCORES = np.linspace(-REACH, REACH, 97)
+_DRIFT = 0.03
 _WEIGHTS = normal_density(_SCORES) / normal_density(_SCORES).sum()
 
 
@@ -61,11 +62,15 @@ class PartialSums:
             if np.allclose(math.sqrt(2) * half, normal, rtol=0.02, atol=0.02 * deviation):
                 self._centred.append(normal)
                 continue
-            doubled = np.where(_SCORES > 0, _upper_tail(half), -_upper_tail(-half[::-1])[::-1])
-            doubled -= _WEIGHTS @ doubled
-            # Interpolation drifts by a percent or so each time. The variance is known, but under a
-            # heavy tail it rests on a few points, so the correction is kept to that size.
-            doubled *= np.clip(deviation / math.sqrt(_WEIGHTS @ doubled**2 + 1e-300), 0.97, 1.03)
+            lower = -_upper_tail(-half[::-1])[::-1]
+            doubled = np.maximum.accumulate(np.where(_SCORES > 0, _upper_tail(half), lower))
+            # Interpolation drifts by a percent or so each time. The mean and the variance are
+            # known, but under a heavy tail they rest on a few points, so each correction is kept
+            # to that share of the central range.
+            left, median, right = np.interp([-1, 0, 1], _SCORES, doubled)
+            stretch = deviation / math.sqrt(_WEIGHTS @ doubled**2 + 1e-300)
+            doubled = median + (doubled - median) * np.clip(stretch, 1 - _DRIFT, 1 + _DRIFT)
+            doubled -= np.clip(_WEIGHTS @ doubled, *(_DRIFT * (right - left) * np.array([-1, 1])))
             self._centred.append(np.clip(doubled, *(count * np.array(self._bounds))))
         return self._centred[level]
 

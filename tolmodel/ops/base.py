@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from tolmodel.describe import values
 from tolmodel.describe.inputs import Given, Input, as_inputs, normal
 from tolmodel.describe.kernel import (
@@ -16,7 +18,9 @@ from tolmodel.describe.kernel import (
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format
-from tolmodel.model.analysis import Analysis
+from tolmodel.model.analysis import Analysis, Step
+from tolmodel.model.cumulants import Error
+from tolmodel.model.law import ScenarioLaw
 
 COMMON_ARGUMENTS: dict[str, Parser] = {
     "dtype": value_format,
@@ -25,6 +29,13 @@ COMMON_ARGUMENTS: dict[str, Parser] = {
     "reference": as_reference,
     "flake_rate": values.flake_rate,
 }
+NOTHING_TO_COMPARE = Analysis(
+    law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
+    basis="proved",
+    steps=(Step("The inputs are empty", "nothing is computed, so nothing is rounded"),),
+    faults=dict,
+    warnings=("The inputs are empty, so this test cannot fail.",),
+)
 
 
 class Op(ABC):
@@ -61,6 +72,21 @@ class Op(ABC):
         if name not in stated:
             raise TypeError(f"op {self.name!r} needs {name}, {meaning}")
         return stated[name]
+
+    def agreed(self, stated: Mapping[str, Any], **sizes: Any) -> dict[str, Any]:
+        """Sizes read from tensors, after checking that the caller has not stated others."""
+        for name, size in sizes.items():
+            if stated.get(name, size) != size:
+                raise ValueError(
+                    f"{name}={stated[name]} contradicts the inputs, which have {name}={size}"
+                )
+        return sizes
+
+    def both(self, problem: Problem, **arguments: Any) -> dict[str, Any]:
+        """Arguments that change both kernels, where the reference is one of any order."""
+        if problem.reference.kind == "kernel":
+            return {**arguments, "reference": arguments}
+        return arguments
 
     def operands(
         self, stated: Mapping[str, Any], count: int

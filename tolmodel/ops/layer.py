@@ -13,16 +13,14 @@ from tolmodel.describe.inputs import Distribution, Given
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64
-from tolmodel.model.analysis import Alternative, Analysis, Step
-from tolmodel.model.cumulants import Error
-from tolmodel.model.law import SampledLaw, ScenarioLaw
+from tolmodel.model.analysis import Alternative, Analysis
+from tolmodel.model.law import SampledLaw
 from tolmodel.model.layers.faults import fault_laws
 from tolmodel.model.layers.outputs import Piece, summarise
 from tolmodel.model.layers.roundings import FUNCTION_ULPS
 from tolmodel.model.layers.rows import Rows, drawn_rows
-from tolmodel.model.layers.spread_fit import with_pair
 from tolmodel.model.random_sums import check_range
-from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+from tolmodel.ops.base import COMMON_ARGUMENTS, NOTHING_TO_COMPARE, Op
 
 _ROUNDINGS = (
     "Rounding errors are independent, apart from the bias of terms that are lost or repeat. "
@@ -33,13 +31,6 @@ _STALLS = (
     "The accumulator can stall: it loses a tenth or more of a row's sum, so the pair must be very "
     "wide. Accumulate in a wider format, or add as a tree; if the kernel already does, say so "
     "with accum_dtype or order."
-)
-_NOTHING_TO_COMPARE = Analysis(
-    law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
-    basis="proved",
-    steps=(Step("The inputs are empty", "nothing is computed, so nothing is rounded"),),
-    faults=dict,
-    warnings=("The inputs are empty, so this test cannot fail.",),
 )
 
 
@@ -68,20 +59,15 @@ class Layer(Op):
         tree = self.both(problem, order="tree")
         return [Alternative("the kernel adds as a tree", tree)] * (self.length(problem) > 3)
 
-    def both(self, problem: Problem, **arguments: Any) -> dict[str, Any]:
-        """Arguments that change both kernels, where the reference is one of any order."""
-        same = {"reference": arguments} if problem.reference.kind == "kernel" else {}
-        return arguments | same
-
     def analyse(self, problem: Problem) -> Analysis:
         if not problem.numel or not self.length(problem):
-            return _NOTHING_TO_COMPARE
+            return NOTHING_TO_COMPARE
         for source in problem.inputs:
             if isinstance(source, Distribution):
                 check_range((source, problem.dtype), self.length(problem), problem.element_rate)
         with np.errstate(all="ignore"):
             law, steps, stalls = summarise(problem, self.pieces(problem))
-        analysis = Analysis(
+        return Analysis(
             law=law,
             basis="modelled",
             steps=tuple(steps),
@@ -90,20 +76,10 @@ class Layer(Op):
             warnings=(_STALLS,) * stalls,
             alternatives=tuple(self.alternatives(problem)),
         )
-        return with_pair(problem, analysis)
 
     def _faults(self, problem: Problem) -> dict[str, SampledLaw]:
         with np.errstate(all="ignore"):
             return fault_laws(problem, self.pieces(problem), self.rows(problem))
-
-    def agreed(self, stated: Mapping[str, Any], **sizes: int) -> dict[str, Any]:
-        """Sizes read from tensors, after checking that the caller has not stated others."""
-        for name, size in sizes.items():
-            if stated.get(name, size) != size:
-                raise ValueError(
-                    f"{name}={stated[name]} contradicts the inputs, which have {name}={size}"
-                )
-        return sizes
 
 
 class RowLayer(Layer):

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,14 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
-from tolmodel.model.analysis import Alternative, Analysis, Step
+from tolmodel.model.analysis import Alternative, Analysis
 from tolmodel.model.comparison import Comparison, Side, compare, merged
-from tolmodel.model.cumulants import Error
 from tolmodel.model.derivation import derivation, stall_warning
 from tolmodel.model.faults import fault_laws
-from tolmodel.model.law import SampledLaw, ScenarioLaw
+from tolmodel.model.law import SampledLaw
 from tolmodel.model.random_sums import RandomSums, check_range
 from tolmodel.model.sums import Sums
-from tolmodel.ops.base import Op
+from tolmodel.ops.base import NOTHING_TO_COMPARE, Op
 
 # Sums of one length, and the share of the compared elements that they stand for.
 Part = tuple[Sums, float]
@@ -33,13 +31,6 @@ _INDEPENDENT = (
 _GIVEN = (
     "Rounding errors are independent, apart from the bias measured on these values. An unknown "
     "order is contiguous, strided, blocked, rotated or shuffled."
-)
-_NOTHING_TO_ADD = Analysis(
-    law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
-    basis="proved",
-    steps=(Step("The inputs are empty", "nothing is added, so nothing is rounded"),),
-    faults=dict,
-    warnings=("The inputs are empty, so this test cannot fail.",),
 )
 
 
@@ -72,9 +63,7 @@ class Reduction(Op):
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
         kernel, found = problem.kernel, []
         if kernel.order == "any" and self.length(problem) > 3:
-            found.append(
-                Alternative("the kernel adds as a tree", self.restated(problem, order="tree"))
-            )
+            found.append(Alternative("the kernel adds as a tree", self.both(problem, order="tree")))
         elif problem.reference.kind == "kernel" and self.length(problem) > 3:
             same = {"reference": {"order": kernel.order}}
             found.append(Alternative(f"the reference also has order={kernel.order!r}", same))
@@ -83,24 +72,9 @@ class Reduction(Op):
     def figures(self, problem: Problem, comparison: Comparison) -> Mapping[str, float]:
         return {}
 
-    def agreed(self, stated: Mapping[str, Any], **sizes: Any) -> dict[str, Any]:
-        """Sizes read from tensors, after checking that the caller has not stated others."""
-        for name, size in sizes.items():
-            if stated.get(name, size) != size:
-                raise ValueError(
-                    f"{name}={stated[name]} contradicts the inputs, which have {name}={size}"
-                )
-        return sizes
-
-    def restated(self, problem: Problem, **arguments: Any) -> dict[str, Any]:
-        """Arguments that change both kernels, where the reference is one of any order."""
-        if problem.reference.kind == "kernel":
-            return {**arguments, "reference": arguments}
-        return arguments
-
     def analyse(self, problem: Problem) -> Analysis:
         if not problem.numel or not self.length(problem):
-            return _NOTHING_TO_ADD
+            return NOTHING_TO_COMPARE
         side, other = self._sides(problem)
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
             parts = self._parts(problem, side, other)

@@ -28,6 +28,15 @@ _OPTIONS = {
     "dim": "the axis that is reduced",
     "groups": "groups of channels",
     "scaling": "what shares a float32 scale",
+    "bias": "added to each result",
+    "stride": "the window's step",
+    "padding": "zeros around the input",
+    "dilation": "the gap within the window",
+    "index": "where each value goes",
+    "eps": "added under the root",
+    "variance": "how the variance is computed",
+    "causal": "whether a query sees only the keys up to its own",
+    "style": "math keeps the weights wide; flash rounds them to the input format",
     "scale_rule": "how a scale is chosen",
 }
 _ROUNDINGS = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
@@ -42,7 +51,7 @@ def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
     """`argument=value` and its meaning, for each argument that the op takes; then the op's own."""
     op = OPS.get(problem.op)
     taken = op.arguments if op else ("inputs", "numel", "reference", "flake_rate")
-    from_tensors = {"n", "dtype", "numel", *_SIZES} if problem.has_tensors else ()
+    from_tensors = {"n", "dtype", "numel", "inputs", *_SIZES} if problem.has_tensors else ()
     entries = []
     for name, value, meaning in _arguments(problem):
         if name in taken:
@@ -98,6 +107,8 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
     for name, value in problem.parameters:
         if value is not None and (name != "dim" or problem.has_tensors):
             meaning = _n_meaning(problem.op) if name == "n" else (_SIZES | _OPTIONS).get(name, "")
+            if (problem.op, name) == ("attention", "scale"):
+                meaning = "multiplies the scores"
             yield name, _plain(value), meaning
     yield "inputs", ", ".join(map(repr, problem.inputs)) or "any", _inputs_meaning(problem)
 
