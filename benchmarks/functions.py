@@ -180,6 +180,7 @@ def cost():
         "layer_norm": (lambda x, w: F.layer_norm(x, w.shape, w), [rows, (1024,)]),
         "flash_attention": (CASES["flash_attention"][0], [heads] * 3),
     }
+    tolmodel.recommend_for(torch.exp, torch.ones(1))  # Imports are not part of the cost.
     print(
         "| | dtype | float64 run, s | recommend_for, s | share of the budget "
         "|\n|---|---|---|---|---|"

@@ -148,7 +148,7 @@ def _product(
     key: str = "squares",
     parts: int = 1,
 ) -> None:
-    """`parts` partial sums may be stored, and then added, in the narrow format."""
+    """`parts` partial sums may be stored, and then added, in the narrow format on a CPU."""
     node = at.node
     if bias is not None:
         bias = bias.nan_to_num(0, 0, 0)
@@ -163,7 +163,7 @@ def _product(
                 squares=terms.squares + tf32.eps**2 / 6, drift=terms.drift + tf32.eps
             )
         add_sum_error(at, out, terms, kept_if_small(at, key, squares))
-    if parts > 1 and node.narrow != node.wide:
+    if parts > 1 and node.narrow != node.wide and at.noise.hardware in ("cpu", "any"):
         terms = terms_of(at, parts, accum=node.narrow)
         terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
         add_sum_error(at, out, terms, kept_if_small(at, key, squares))

@@ -21,6 +21,8 @@ from tolmodel.formats import Array, fp64
 # Runs with noise. Their number follows an estimate of their cost, not a clock, so that the same
 # call always gives the same pair. The costs are seconds on one core of a Xeon.
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 24, 128, 0.4
+# A run that takes longer than this costs up to six plain ones, so only 16 fit in 100 of those.
+_COSTLY_SECONDS, _COSTLY_RUNS = 0.04, 16
 _NODE_SECONDS, _MIXING_SECONDS, _VALUE_SECONDS, _PRODUCT_SECONDS = 7e-5, 2e-4, 6e-9, 6e-11
 # Each kind of op gets a run with its noise alone, up to this many kinds.
 _MOST_KINDS = 12
@@ -80,6 +82,7 @@ def simulate(trace: Trace, hardware: str) -> Simulation:
     kinds = _kinds(sorted(frozenset().union(*(history.ops for history in histories))))
     cost = _cost(trace)
     runs = int(min(max(_SECONDS / cost, _FEWEST_RUNS), _MOST_RUNS))
+    runs = _COSTLY_RUNS if cost > _COSTLY_SECONDS else runs
     stalls: dict[str, None] = {}
 
     def replayed(run: Run) -> Iterator[tuple[Evidence, Tensor]]:
