@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The demo takes the torch that the tests pin.
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
 .PHONY: demo test notebooks pairs
 
@@ -25,7 +27,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[torch]'
+	$(BIN)/python -m pip install --quiet --editable . '$(TORCH)'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

@@ -1,4 +1,4 @@
-"""Returned pairs never move unnoticed. `make pairs` rewrites the table after a deliberate change."""
+"""Returned pairs never move unnoticed. `make pairs` rewrites the table when they should."""
 
 import json
 import warnings

@@ -23,7 +23,7 @@ _SCALE_GROUPS = 16
 def _band(tol: Tolerance) -> tuple[float, float]:
     """The elementwise pair: `tol`'s own where it leaves the averages their share of the rate."""
     problem = tol.problem
-    # These are fitted at 75% and 80% of the rate, for numerical errors of at most 15% and 11%.
+    # These are fitted at 80% of the rate or less, which leaves that share free.
     if isinstance(tol.analysis.law, ScenarioLaw) or (problem.op == "sr_mean" and problem.inputs):
         return tol.atol, tol.rtol
     if problem.op != "sr_mean" and tol.analysis.pair is not None:

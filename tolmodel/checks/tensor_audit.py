@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tolmodel.checks.slabs import slabs
+from tolmodel.describe.layout import slabs
 from tolmodel.formats import Array, Format, array_format, as_float64, fp64
-from tolmodel.model.faults import GAIN
+from tolmodel.model.analysis import GAIN
 from tolmodel.report.judgement import Audit
 from tolmodel.report.layout import share
 
@@ -101,7 +101,7 @@ def _survey(arrays: list[Any], atol: float, rtol: float, fmt: Format | None) -> 
     for expected, *before in _finite(arrays):
         size = np.abs(expected)
         errors = {"zeros": size, "sign": 2 * size}
-        errors["gain"] = np.abs(grid.round(expected * (1 + GAIN)) - expected)
+        errors["gain"] = np.abs(grid.round(expected * GAIN) - expected)
         if before:
             errors["unchanged"] = np.nan_to_num(np.abs(before[0] - expected), nan=np.inf)
             seen.change = max(seen.change, errors["unchanged"].max())

@@ -60,6 +60,13 @@ def pieces(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
     return product(*cuts)
 
 
+def slabs(*arrays: Any) -> Iterator[tuple[Any, ...]]:
+    """Matching pieces of arrays of one shape. Slicing copies nothing, whatever the strides."""
+    if math.prod(arrays[0].shape) <= PIECE // 2:
+        return iter([arrays])
+    return (tuple(array[i] for array in arrays) for i in pieces(arrays[0].shape, PIECE // 2))
+
+
 def largest_magnitude(given: Given, fmt: Format, name: str = "inputs") -> float:
     """The largest magnitude, after refusing values that no tolerance can cover."""
     array, largest = native(given), 0.0

@@ -8,5 +8,5 @@ def require_torch(purpose: str) -> None:
         importlib.import_module("torch")
     except ImportError as error:
         raise ImportError(
-            f"{purpose} runs torch kernels. Install torch: pip install 'tolmodel[torch]'"
+            f"{purpose} runs torch kernels. Run `pip install torch` (the extra tolmodel[torch])"
         ) from error

@@ -19,6 +19,8 @@ from tolmodel.model.sums import Stage
 # From this many additions on, their errors' sum is near enough to linear in the terms' sum.
 _RUN = 8
 _NOISE_ROWS = 33
+# The largest product of a tensor-core step is followed at the sizes it exceeds with these chances.
+_LARGEST_PRODUCT = (0.5, 0.05, 1e-3, 1e-6)
 
 
 class Accumulation:
@@ -99,7 +101,9 @@ class _Adder:
                 stored = replace(level.source, min_exponent=-1000, max=np.inf)
                 self.grids = GridErrors(sums.as_terms(level.part, stored, inner.bias * share))
         if level.core is not None:
-            self.largest = sums.terms.size_exceeded(1 / (2 * level.core.width))
+            self.largest = [
+                sums.terms.size_exceeded(c / level.core.width) for c in _LARGEST_PRODUCT
+            ]
 
     def add(
         self, before: Array, after: Array, part: Array, dirty: Any, count: int, row: int
@@ -185,16 +189,24 @@ class _Adder:
             part = self.mean + self.spread * sampling.noise(_NOISE_ROWS, len(after), 4)[row]
             before = after - part
         product = np.minimum(np.abs(part) / 2, owner.terms.largest)
-        largest = np.maximum(np.abs(before), np.maximum(product, self.largest))
-        aligned = owner.spacing(level.core.aligned, largest)
-        width = min(level.part, level.span)
-        cut = owner.grids.on(aligned, "truncate")
+        seen, width = np.maximum(np.abs(before), product), min(level.part, level.span)
+        # Large products that cancel leave no trace in the path, yet they set the grid.
+        sizes = self.largest if count == 1 else self.largest[:1]
+        grids = [owner.spacing(level.core.aligned, np.maximum(seen, size)) for size in sizes]
+        aligned, cut = grids[0], owner.grids.on(grids[0], "truncate")
+        cuts = cut.error.repeated(width)
+        usual = cuts.variance
+        for grid, share in zip(grids[1:], _LARGEST_PRODUCT, strict=False):
+            rare = owner.grids.on(grid, "truncate").error.repeated(width)
+            extra = np.maximum(rare.variance - usual, 0) + (rare.bias - cuts.bias) ** 2
+            cuts += Error(variance=share * extra, fourth=3 * share * extra * extra)
+            cuts = replace(cuts, cap=np.maximum(cuts.cap, rare.cap + np.abs(rare.bias - cuts.bias)))
         chance = owner.grids.inexact(step, width)
         total = regridding(after, step, aligned, level.rounding, chance)
         # The running sum is cut too, when a product is larger still.
         held = owner.spacing(level.format, before)
         cut_sum = regridding(before, aligned, held, "truncate", chance * (before != 0))
-        error = cut.error.repeated(width) + total + cut_sum
+        error = cuts + total + cut_sum
         if self.spread < abs(self.mean):
             alike = np.exp(-2 * (np.pi * owner.sums.spread(width) / step) ** 2)
             error = replace(error, doubt=alike * total.cap)

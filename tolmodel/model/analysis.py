@@ -6,6 +6,9 @@ from typing import Any, Literal, Protocol
 
 Basis = Literal["proved", "modelled", "simulated", "stated"]
 
+# The fault "gain" multiplies the result by this.
+GAIN = 1.01
+
 
 class ErrorLaw(Protocol):
     """The joint law of `expected` and `actual - expected` for one element taken at random."""

@@ -1,4 +1,4 @@
-"""The exact law of one cast, and the sampled laws of faulty kernels."""
+"""The exact law of one cast."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,6 @@ from tolmodel.model.cells import Cells
 ASSERTION_MARGIN = (1 + fp32.unit_roundoff) ** 4
 # Faults are simulated on this many elements, which resolves a chance of 1e-5 for each.
 FAULT_SAMPLES = 2**17
-GAIN = 1.01
 
 
 def overflow_limit(fmt: Format, rounding: Rounding) -> float:
@@ -88,19 +87,3 @@ class CastLaw:
     @cached_property
     def _doubt(self) -> Array:
         return chance_error(self.cells, self.random_bits)
-
-
-@dataclass(frozen=True, eq=False)
-class SampledLaw:
-    """The law of simulated elements, all equally likely. `error` is actual - expected."""
-
-    error: Array
-    expected: Array
-
-    @cached_property
-    def mean_magnitude(self) -> float:
-        return float(np.abs(self.expected).mean())
-
-    def failure_rate(self, atol: float, rtol: float) -> float:
-        close = np.abs(self.error) <= atol + rtol * np.abs(self.expected)
-        return 1 - float(close.mean())

@@ -124,7 +124,10 @@ def outcome(sums: Sums, side: Side, *, backward_too: bool = False) -> Outcome:
     lasts = {(p[-1].format, p[-1].rounding, p[-1].core) if p else None for p in all_plans}
     last = lasts.pop() if len(lasts) == 1 else None
     is_cast = side.sum_is_result and last is not None and last[2] is None
-    cast = Cast(*last[:2]) if last and is_cast else Cast(kernel.out_dtype, kernel.rounding)
+    cast: Cast | None = Cast(kernel.out_dtype, kernel.rounding)
+    if side.sum_is_result and last is not None:
+        # A tensor core's last step is not a plain rounding, so it stays in the error.
+        cast = Cast(*last[:2]) if is_cast else None
 
     runs = []
     for plan in all_plans:

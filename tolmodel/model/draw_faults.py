@@ -4,10 +4,11 @@ import numpy as np
 
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.analysis import ErrorLaw
-from tolmodel.model.casting import FAULT_SAMPLES, GAIN, SampledLaw
+from tolmodel.model.analysis import GAIN, ErrorLaw
+from tolmodel.model.casting import FAULT_SAMPLES
 from tolmodel.model.cells import Cells
 from tolmodel.model.draw_mean import averaging_kernels, rounded_input
+from tolmodel.model.law import SampledLaw
 
 # A narrow accumulator is run draw by draw, and so on fewer elements: this many draws in all.
 _NARROW_DRAWS = 2**21
@@ -32,7 +33,9 @@ def draw_faults(problem: Problem, cells: Cells) -> dict[str, ErrorLaw]:
         expected = other.out_dtype.round(mean(n))
 
     def law(actual: Array, every: int = 1) -> SampledLaw:
-        return SampledLaw(kernel.out_dtype.round(actual) - expected[::every], expected[::every])
+        return SampledLaw.even(
+            kernel.out_dtype.round(actual) - expected[::every], expected[::every]
+        )
 
     faults: dict[str, ErrorLaw] = {
         "zeros": law(0 * x),

@@ -9,12 +9,12 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp64
 from tolmodel.model import sampling
+from tolmodel.model.analysis import GAIN
 from tolmodel.model.comparison import Outcome, Side, outcome
 from tolmodel.model.cumulants import Error
 from tolmodel.model.law import Cast, SampledLaw
 from tolmodel.model.sums import Sums
 
-GAIN = 0.01
 # Draws of the noise for each scenario. They are twice as wide as the noise, and weighted back.
 _DRAWS = 8
 
@@ -51,7 +51,7 @@ def fault_laws(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledLaw
     own = noise(correct.error if known else Error())
     laws = {
         "zeros": law(-value, None),
-        "gain": law(own + GAIN * value, correct.cast),
+        "gain": law(own + (GAIN - 1) * value, correct.cast),
         "dropped_term": law(own - sums.one_term / side.divisor, correct.cast),
     }
     narrow = side.dtypes[0] if side.dtypes[0].precision >= 8 else kernel.out_dtype

@@ -17,9 +17,6 @@ from tolmodel.model.law import ScenarioLaw
 _ATOL_PENALTY = 1.04
 # The answer has three digits, so neither search needs to do better than this.
 _PRECISION = 2e-3
-# A rate read from a few thousand scenarios varies with the choice of their points. A fifth of what
-# this leaves is spent by `assert_close` on its checks of averages.
-_SAMPLED_SHARE = 0.75
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _GOLDEN_STEPS = 9
 
@@ -59,20 +56,29 @@ def comparison_margin(problem: Problem) -> float:
     return (1 + fmt.unit_roundoff) ** 4 if fmt is not None and fmt in (bf16, fp16) else 1.0
 
 
+def sampled_share(rate: float) -> float:
+    """The share of a rate to aim at, where it is read from a few thousand scenarios.
+
+    Their estimate is good to about 5% of its logarithm (`python -m benchmarks.sampling`): a factor
+    of 4 at 1e-12. Of what this leaves, `assert_close` spends 5% of the rate on its averages.
+    """
+    return min(rate**0.05, 0.75)
+
+
 def fit(problem: Problem, analysis: Analysis) -> Fit:
     """The pair for an analysed problem, with the steps that lead from its law to the pair."""
     if analysis.pair is not None:
         return Fit(*analysis.pair, steps=())
     law, sampled = analysis.law, isinstance(analysis.law, ScenarioLaw)
-    rate = problem.element_rate * (_SAMPLED_SHARE if sampled else 1)
+    share = sampled_share(problem.element_rate) if sampled else 1.0
+    rate = problem.element_rate * share
     floor, floor_name = rtol_floor(problem)
     atol, rtol = narrowest_pair(law, rate, floor)
     steps = [
         Step(
             "Share the flake rate among the elements",
             f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {problem.element_rate:.3g} each"
-            + f"; aim at {_SAMPLED_SHARE:.0%} of that, for the model's own sampling error"
-            * sampled,
+            + f"; aim at {share:.0%} of that, for the model's own sampling error" * sampled,
         ),
         Step("The floor of rtol", f"{floor_name}: {floor:.3g}"),
         Step(

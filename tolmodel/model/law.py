@@ -87,6 +87,12 @@ class SampledLaw:
     expected: Array
     difference: Array
 
+    @classmethod
+    def even(cls, difference: Array, expected: Array) -> "SampledLaw":
+        """Outcomes that are all equally likely."""
+        difference, expected = (x.ravel() for x in np.broadcast_arrays(difference, expected))
+        return cls(np.full(len(expected), 1 / max(len(expected), 1)), expected, difference)
+
     @property
     def mean_magnitude(self) -> float:
         return float(self.weight @ np.abs(self.expected))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.faults import GAIN
+from tolmodel.model.analysis import GAIN
 from tolmodel.model.law import SampledLaw
 
 
@@ -11,7 +11,7 @@ def output_faults(
     weight: Array, exact: Array, out: Format, reference: Format | None
 ) -> dict[str, SampledLaw]:
     expected = reference.round(exact) if reference else exact
-    results = {"zeros": np.zeros_like(exact), "gain": out.round(exact * (1 + GAIN))}
+    results = {"zeros": np.zeros_like(exact), "gain": out.round(exact * GAIN)}
     if out.precision < fp32.precision:
         results["truncation"] = out.round(exact, "truncate")
     return {name: SampledLaw(weight, expected, x - expected) for name, x in results.items()}

@@ -191,10 +191,15 @@ def _closer_to_zero(weight: Array, value: Array, spread: float) -> tuple[Any, Ar
     """Rows of the scenarios, with new weights and values, that resolve results close to zero."""
     kept = np.flatnonzero(np.abs(value) >= _CLOSE * spread)
     near = np.flatnonzero(np.abs(value) < _NEAR * spread)
+    # Where zero is far out in the tail few results are near it, so each is used several times.
+    copies = max(SCENARIOS // 8 // max(len(near), 1), 1)
+    near, weight_share = np.repeat(near, copies), 1 / copies
     depth = _BINADES * sampling.even(len(near), 7)
     share = 2**-depth * _CLOSE / _NEAR
     close = np.where(depth < _BINADES - 1, np.copysign(share * _NEAR * spread, value[near]), 0)
     # The last binade also stands for all below it, which weigh as much again.
-    near_weight = weight[near] * share * _BINADES * math.log(2) * np.where(close, 1, 2)
+    near_weight = (
+        weight[near] * weight_share * share * _BINADES * math.log(2) * np.where(close, 1, 2)
+    )
     weights = np.concatenate([weight[kept], near_weight])
     return np.concatenate([kept, near]), weights, np.concatenate([value[kept], close])

@@ -13,17 +13,11 @@ from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.model.analysis import Analysis, ErrorLaw, Step
-from tolmodel.model.casting import (
-    ASSERTION_MARGIN,
-    FAULT_SAMPLES,
-    GAIN,
-    CastLaw,
-    SampledLaw,
-    overflow_limit,
-)
+from tolmodel.model.analysis import GAIN, Analysis, ErrorLaw, Step
+from tolmodel.model.casting import ASSERTION_MARGIN, FAULT_SAMPLES, CastLaw, overflow_limit
 from tolmodel.model.cells import Cells, place
 from tolmodel.model.fit import comparison_margin, round_up
+from tolmodel.model.law import SampledLaw
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
 # The law is integrated in closed form within a piece, so these only follow the density.
@@ -167,4 +161,4 @@ def _faults(
         outputs["truncation"] = fmt.round(x, "truncate")
     if rounding == "stochastic":
         outputs["nearest"] = fmt.round(x)
-    return {name: SampledLaw(actual - expected, expected) for name, actual in outputs.items()}
+    return {name: SampledLaw.even(actual - expected, expected) for name, actual in outputs.items()}

@@ -16,9 +16,10 @@ from tolmodel.errors import suggestion
 from tolmodel.formats import Array, Format, as_float64, fp32
 from tolmodel.formats.scaled import BLOCK_FORMATS, Scaled, as_scaled
 from tolmodel.model import fidelity, quantizing
-from tolmodel.model.analysis import Alternative, Analysis, ErrorLaw, Step
+from tolmodel.model.analysis import GAIN, Alternative, Analysis, ErrorLaw, Step
 from tolmodel.model.blocks import OUTER_SHARE, largest_of, outer_maxima
-from tolmodel.model.casting import FAULT_SAMPLES, GAIN, SampledLaw
+from tolmodel.model.casting import FAULT_SAMPLES
+from tolmodel.model.law import SampledLaw
 from tolmodel.model.quantizing import ARITHMETIC, ScaleLaw, WorstLaw
 from tolmodel.model.random_sums import check_range
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
@@ -265,4 +266,4 @@ def _faults(problem: Problem) -> dict[str, ErrorLaw]:
     expected = fmt.quantize(x) if _against_codes(problem) else x
     names = ["zeros", "gain", "truncation"]
     names += ["shuffled_scales"] * bool(fmt.block or fmt.scaling == "row")
-    return {name: SampledLaw(faulty(fmt, x, name, rng) - expected, expected) for name in names}
+    return {name: SampledLaw.even(faulty(fmt, x, name, rng) - expected, expected) for name in names}

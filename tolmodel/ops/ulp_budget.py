@@ -9,8 +9,8 @@ from tolmodel.describe import values
 from tolmodel.describe.inputs import normal
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, ulp
-from tolmodel.model.analysis import Analysis, ErrorLaw, Step
-from tolmodel.model.casting import GAIN, SampledLaw
+from tolmodel.model.analysis import GAIN, Analysis, ErrorLaw, Step
+from tolmodel.model.law import SampledLaw
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
 _SAMPLES = 2**14
@@ -56,7 +56,7 @@ class UlpBudget(Op):
             ),
         )
         return Analysis(
-            SampledLaw(error, expected),
+            SampledLaw.even(error, expected),
             "stated",
             steps,
             partial(_faults, results, fmt),
@@ -72,4 +72,4 @@ def _faults(results: Array, fmt: Format) -> dict[str, ErrorLaw]:
         "gain": fmt.round(np.clip(GAIN * results, -fmt.max, fmt.max)),
         "truncation": fmt.round(results, "truncate"),
     }
-    return {name: SampledLaw(actual - expected, expected) for name, actual in outputs.items()}
+    return {name: SampledLaw.even(actual - expected, expected) for name, actual in outputs.items()}

@@ -1,6 +1,6 @@
 """Five pictures. Each draws on `ax`, or on a new figure, and returns the axes.
 
-They need matplotlib, which is imported on first use: pip install 'tolmodel[plot]'
+They need matplotlib, the extra `plot`, which is imported on first use.
 """
 
 from tolmodel.plot._measured import band, tail

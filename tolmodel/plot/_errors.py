@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tolmodel.checks.elements import as_array
-from tolmodel.checks.slabs import slabs
 from tolmodel.describe import values
+from tolmodel.describe.layout import slabs
 from tolmodel.empirical import require_torch
 from tolmodel.formats import Array, as_float64
 from tolmodel.report.tolerance import Tolerance

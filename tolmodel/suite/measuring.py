@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tolmodel.checks.slabs import slabs
+from tolmodel.describe.layout import slabs
 from tolmodel.formats import FORMATS, Format
 from tolmodel.suite.watching import Call
 

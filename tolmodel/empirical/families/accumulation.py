@@ -16,11 +16,11 @@ from tolmodel.empirical.arithmetic import Terms, cast, exact_sum
 from tolmodel.empirical.devices import ARITHMETIC
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Family, Operands, Runner
 from tolmodel.formats import Array, Format, as_float64, fp32, fp64, tf32
+from tolmodel.model.analysis import GAIN
 
 # Rough costs in seconds: a term in torch, in numpy's own types and in any other format, and one
 # pass of an emulation's Python loop.
 TORCH_SECONDS, _NATIVE_SECONDS, _EMULATED_SECONDS, _STEP_SECONDS = 5e-9, 2e-8, 5e-8, 3e-5
-GAIN = 1.01
 
 TorchOp = Callable[..., torch.Tensor]
 

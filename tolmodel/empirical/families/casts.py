@@ -12,7 +12,7 @@ from numpy.random import Generator
 from tolmodel.describe.any_input import any_input
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.devices import generator, storage
-from tolmodel.empirical.families.accumulation import GAIN, TORCH_SECONDS
+from tolmodel.empirical.families.accumulation import TORCH_SECONDS
 from tolmodel.empirical.families.sums import Sum
 from tolmodel.empirical.family import (
     BATCH_SECONDS,
@@ -27,6 +27,7 @@ from tolmodel.empirical.family import (
     sample,
 )
 from tolmodel.formats import Array, Format, Rounding, as_float64, fp32, fp64
+from tolmodel.model.analysis import GAIN
 
 Draws = Callable[[Array, Generator], torch.Tensor]
 

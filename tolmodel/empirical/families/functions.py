@@ -14,7 +14,7 @@ from tolmodel.empirical.tracing.program import Program
 from tolmodel.empirical.tracing.run import Run
 from tolmodel.empirical.tracing.trace import Trace
 from tolmodel.formats import Array, as_float64, fp64
-from tolmodel.model.faults import GAIN
+from tolmodel.model.analysis import GAIN
 
 
 class Function(Family):
@@ -97,7 +97,7 @@ class Function(Family):
         out = self.problem.dtype
         faults: dict[str, Callable[[], Array]] = {
             "zeros": lambda: np.zeros(self.outputs),
-            "gain": lambda: cast(self._exact * (1 + GAIN), out),
+            "gain": lambda: cast(self._exact * GAIN, out),
             "truncation": lambda: out.round(self._exact, "truncate"),
         }
         return self._runner(name, faults[name], emulated=True) if name in faults else None

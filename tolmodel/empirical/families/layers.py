@@ -18,9 +18,10 @@ from tolmodel.describe.orders import Blocked, Order
 from tolmodel.empirical import emulation
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.devices import ARITHMETIC
-from tolmodel.empirical.families.accumulation import GAIN, TORCH_SECONDS, TorchOp
+from tolmodel.empirical.families.accumulation import TORCH_SECONDS, TorchOp
 from tolmodel.empirical.family import Batch, Callback, Family, Operands, Runner, in_turn
 from tolmodel.formats import Array, Format, as_float64, fp32, fp64
+from tolmodel.model.analysis import GAIN
 
 # Rough costs in seconds: one term of an emulated layer, and one addition made in Python's loop.
 _EMULATED_SECONDS, _STEP_SECONDS = 8e-8, 3e-5

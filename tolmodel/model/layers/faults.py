@@ -9,7 +9,7 @@ import numpy as np
 
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Rounding
-from tolmodel.model.faults import GAIN
+from tolmodel.model.analysis import GAIN
 from tolmodel.model.law import SampledLaw
 from tolmodel.model.layers.outputs import Piece, runs
 
@@ -68,7 +68,7 @@ def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str
 
     laws = {
         "zeros": law(0.0),
-        "gain": law(cast(value * (1 + GAIN))),
+        "gain": law(cast(value * GAIN)),
         "dropped_term": law(cast(value + usual(dropped))),
     }
     if narrows:
