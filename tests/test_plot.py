@@ -58,7 +58,7 @@ sys.modules["matplotlib"] = None
 tolmodel.plot.spacing()
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert ran.stderr.strip().endswith("pip install 'tolmodel[plot]'")
+    assert "pip install matplotlib" in ran.stderr.splitlines()[-1]
 
 
 def test_a_new_figure_holds_its_title_and_a_legend_that_covers_nothing(chain):

@@ -271,4 +271,9 @@ def test_without_torch_the_emulator_imports_and_verify_says_what_to_install():
         "tolmodel.verify(tolmodel.recommend('cast', 'bf16'))"
     )
     failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'tolmodel[torch]'" in failed.stderr.splitlines()[-1]
+    assert "pip install torch" in failed.stderr.splitlines()[-1]
+
+
+def test_a_cast_that_never_rounds_is_refused():
+    with pytest.raises(ValueError, match="must round to bfloat16"):
+        verify(recommend("cast", "bf16", numel=64), kernel=lambda x: x, trials=1)

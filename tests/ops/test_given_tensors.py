@@ -57,6 +57,15 @@ def test_sums_hold_in_every_order(kind, fmt, shape):
     assert 0.07 < max(used(tol, total, x.sum(1)) for total in sums) <= 1
 
 
+@pytest.mark.parametrize("noise", [0, 0.1])
+@pytest.mark.parametrize("means", [[1.1, -0.7, -0.4], [0.3, 0, -0.9, 0.7, -0.1]], ids=len)
+def test_a_stride_of_any_period_is_covered(means, noise):
+    x = (means + noise * np.random.default_rng(0).normal(size=(4, 20_000, len(means)))).astype("f4")
+    tol = recommend("sum", inputs=x.reshape(4, -1), reference="exact")
+    by_channel = np.cumsum(x, axis=1)[:, -1].sum(1)
+    assert 0.01 < used(tol, by_channel, x.sum((1, 2), dtype=np.float64)) <= 1
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_products_hold_on_a_cpu_and_as_tf32(kind):
     a, b = (data(kind, (40, 256), fp32, seed) for seed in (0, 1))
@@ -102,6 +111,7 @@ def scatter_add(source):
 LAYOUTS = {
     "sum along a middle axis": ("sum", [tensor(4, 50, 6)], {"dim": 1}, lambda x: x.sum(1)),
     "mean over two axes": ("mean", [tensor(9, 5, 6)], {"dim": (0, 2)}, lambda x: x.mean((0, 2))),
+    "sum of all": ("sum", [tensor(90, 5)], {"dim": None}, torch.sum),
     "a long row": ("sum", [tensor(300_000)], {}, torch.sum),
     "cumsum": ("cumsum", [tensor(70, 9)], {"dim": 0}, lambda x: x.cumsum(0)),
     "dot": ("dot", [tensor(500), tensor(500, seed=1)], {}, torch.dot),

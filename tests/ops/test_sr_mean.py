@@ -225,3 +225,13 @@ def test_draws_needed_says_when_no_n_does():
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         recommend(**arguments)
+
+
+@pytest.mark.parametrize("reference", ["kernel", "exact"])
+@pytest.mark.parametrize("n", [1, 2, 4])
+def test_few_draws_cover_the_first_cell_of_a_binade(n, reference):
+    tol = tolmodel.recommend("sr_mean", "bf16", n=n, reference=reference, inputs=tolmodel.normal())
+    # Just above 1, every draw of the kernel goes up, with chance q^n; the reference stays down.
+    q = 1e-7 ** (1 / n)
+    expected = 1 + q * 2**-7 * (reference == "exact")
+    assert 1 + 2**-7 - expected <= tol.atol + tol.rtol * expected < 1.02 * 2**-7

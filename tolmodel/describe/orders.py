@@ -21,6 +21,8 @@ _NAMES: dict[str, Order] = {
     "tree": "tree",
     "pairwise": "tree",
     "any": "any",
+    # Each part of a ring's tensor starts at another rank.
+    "ring": "any",
 }
 
 
@@ -34,4 +36,7 @@ def as_order(value: Any, argument: str) -> Order:
         return value
     if isinstance(value, str) and value.lower().startswith("block"):
         raise ValueError(f"{argument}={value!r}: write {argument}=tolmodel.blocked(size)")
-    return values.choice(value, argument, _NAMES)
+    try:
+        return values.choice(value, argument, _NAMES)
+    except ValueError as error:
+        raise ValueError(f"{error} Or give tolmodel.blocked(size).") from None

@@ -24,11 +24,14 @@ def ulp(x: Any, dtype: object) -> Any:
 def ulp_distance(a: Any, b: Any, dtype: object) -> Any:
     """How many steps of `dtype` lie between a and b, each first rounded to nearest.
 
+    Equal infinities, as in a mask, are no steps apart.
     An int for scalars, else an int64 array (uint64 where float64's range needs it).
     """
     fmt = as_format(dtype)
-    first = fmt.index(_rounded_in_range(as_float64(a), fmt, "a"))
-    second = fmt.index(_rounded_in_range(as_float64(b), fmt, "b"))
+    a, b = as_float64(a), as_float64(b)
+    masked = np.isinf(a) & (a == b)
+    first = fmt.index(_rounded_in_range(np.where(masked, 0, a), fmt, "a"))
+    second = fmt.index(_rounded_in_range(np.where(masked, 0, b), fmt, "b"))
     high, low = np.maximum(first, second), np.minimum(first, second)
     steps = np.subtract(high.astype(np.uint64), low.astype(np.uint64))
     if not steps.ndim:

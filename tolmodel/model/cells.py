@@ -50,6 +50,11 @@ class Cells:
     def magnitude(self) -> Array:
         return (self.cell + self.position) * self.step
 
+    @cached_property
+    def first_cell(self) -> Array:
+        """Where a run starts, `cell` being its middle. A band in steps is narrowest there."""
+        return np.clip(2 * self.cell + 1 - self.top / self.step, self.cell / 2, self.cell)
+
     def mean(self, values: Array) -> float:
         return float(self.weight @ values / self.weight.sum())
 

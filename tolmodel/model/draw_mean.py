@@ -16,6 +16,8 @@ from tolmodel.model.draw_sum import mean_rounding
 
 # The share of an element's failure rate that may go to bounding entries too light to matter.
 _NEGLIGIBLE = 1e-2
+# Below this many draws, the chance of failing is a visible staircase in the value.
+FEW_DRAWS = 64
 
 
 def averaging_kernels(problem: Problem) -> list[Kernel]:
@@ -53,11 +55,14 @@ def draws_law(problem: Problem, cells: Cells) -> DrawsLaw:
         landing = np.where(shift > cells.step / 4, cells.top + shift, highest)
         spread += np.minimum(cast.spacing(landing) / 2, cells.top + shift)
 
-    paired, expected = len(kernels) == 2, cells.magnitude
+    paired = len(kernels) == 2
+    # With few draws the chance of failing jumps from cell to cell, so a run's middle misleads.
+    cell = cells.first_cell if paired or casts[0] or n < FEW_DRAWS else cells.cell
+    expected = (cell + cells.position) * cells.step
     # Cast back to dtype, a mean that strays under a quarter step is one of the two neighbours.
     neighbours = all(k.out_dtype == fmt for k in kernels) and np.all(shift < cells.step / 4)
     if paired or (casts[0] and neighbours):
-        expected = np.maximum(cells.cell * cells.step - (0 if neighbours else shift + spread), 0)
+        expected = np.maximum(cell * cells.step - (0 if neighbours else shift + spread), 0)
     elif casts[0]:
         expected = np.maximum(expected - casts[0].spacing(highest) / 2, 0)
     return DrawsLaw(

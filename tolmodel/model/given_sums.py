@@ -41,7 +41,7 @@ class GivenSums(Sums):
         bias: Array,
         features: Features,
         probes: Sequence[Probe],
-        samples: Sequence[OperandShifts] = (),
+        shifts: Sequence[OperandShifts] = (),
     ) -> None:
         self.n, self.unit, self.weight, self.value, self.magnitude = (
             n,
@@ -50,7 +50,7 @@ class GivenSums(Sums):
             value,
             magnitude,
         )
-        self._bias, self._rows, self._shifts = bias, features, samples
+        self._bias, self._rows, self._shifts = bias, features, shifts
         self._coherence = dict(zip(probes, features.coherence, strict=True))
         self.total, self.squares = features.total, features.root**2
         # The middle of a sorted row's running sum is sqrt(3) times its root mean square.

@@ -52,7 +52,8 @@ class ScenarioLaw:
 
     def chances(self, atol: float, rtol: float) -> Array:
         """The chance of a failure in each scenario."""
-        return self._comparison.chances(atol / self.unit, rtol)
+        # Beyond these nothing fails, and the arithmetic would overflow.
+        return self._comparison.chances(min(atol / self.unit, 1e140), min(rtol, 1e100))
 
     def without_negligible(self, rate: float) -> tuple["ScenarioLaw", float]:
         """This law less its lightest scenarios, and their total weight: at most `rate`."""
@@ -98,7 +99,8 @@ class SampledLaw:
         return float(self.weight @ np.abs(self.expected))
 
     def failure_rate(self, atol: float, rtol: float) -> float:
-        passes = np.abs(self.difference) <= atol + rtol * np.abs(self.expected)
+        with np.errstate(over="ignore"):
+            passes = np.abs(self.difference) <= atol + rtol * np.abs(self.expected)
         return min(float(self.weight @ ~passes), 1.0)
 
 

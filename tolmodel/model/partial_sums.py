@@ -63,7 +63,10 @@ class PartialSums:
                 self._centred.append(normal)
                 continue
             lower = -_upper_tail(-half[::-1])[::-1]
-            doubled = np.maximum.accumulate(np.where(_SCORES > 0, _upper_tail(half), lower))
+            doubled = np.where(_SCORES > 0, _upper_tail(half), lower)
+            # Outward from the median, so that one side's error cannot spread to the other.
+            middle = len(doubled) // 2 + 1
+            doubled[:middle] = np.minimum(np.sort(doubled[:middle]), doubled[middle])
             # Interpolation drifts by a percent or so each time. The mean and the variance are
             # known, but under a heavy tail they rest on a few points, so each correction is kept
             # to that share of the central range.

@@ -14,6 +14,9 @@ _NEIGHBOURS, _LANES = 16, 256
 # In rows this short no order wanders beyond the scatter, and even errors that all agree stay
 # within five deviations, so neither is measured.
 _SHORT = 8
+# Other periods are read from the spectrum of one row and segment in this many. Noise passes _PEAK times
+# the mean power at one frequency in 1e12.
+_SPECTRA, _PEAK = 8, 28
 _SEGMENT = 2**17
 _MOST_POINTS = 4096
 # A sum of errors counts as a bias only by what it exceeds this many deviations of its noise.
@@ -83,12 +86,17 @@ def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple
     squares: Any = 0.0
     block_squares: Any = 0.0
     lane_sums: Any = 0.0
-    stretches = []
-    for terms in segments():
+    stretches, periodic = [], 0.0
+    for i, terms in enumerate(segments()):
         squares += np.einsum("ij,ij->i", terms, terms)
         blocks = _sums_of(terms, block)
         block_squares += np.einsum("ij,ij->i", blocks, blocks)
         stretches.append(_sums_of(blocks, stride // block))
+        if i % _SPECTRA == 0:
+            # A pattern comes from the layout, so what some rows show is taken for all.
+            some = terms[::_SPECTRA]
+            drift = _periodic_drift(some) / np.sqrt(_mean_square(some) + 1e-300)
+            periodic = max(periodic, float(drift.max()))
         even = terms.shape[1] // lanes * lanes
         lane_sums += terms[:, :even].reshape(len(terms), -1, lanes).sum(axis=1)
     steps = np.hstack(stretches)
@@ -102,6 +110,7 @@ def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple
     # A rotation starts the bridge elsewhere; three variances is the worst for a sorted row.
     worst = np.maximum(_mean_square(running), _mean_square(total[:, None] - running))
     worst = np.maximum(worst, total * total / 3 + 3 * bridge.var(axis=1))
+    worst = np.maximum(worst, (np.abs(total) / 2 + periodic * np.sqrt(n * squares)) ** 2 / 3)
     while lane_sums.shape[1] > 1:
         worst = np.maximum(worst, _mean_square(lane_sums) / 3)
         lane_sums = np.add(*np.hsplit(lane_sums, 2))
@@ -118,6 +127,29 @@ def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple
     plain = Features(np.abs(total), np.sqrt(squares), scatter, wander, clumping, steadiness)
     coherence = [_coherence(segments, n, plain, probe, unit) for probe in probes]
     return total, Features.from_columns([*plain.columns(), *coherence])
+
+
+def _waves(terms: Array) -> Array:
+    """The squared amplitude at each frequency above zero, where it stands out from noise."""
+    count = terms.shape[1]
+    if count < 4 * _PEAK:
+        return np.zeros((len(terms), 1))
+    power = np.abs(np.fft.rfft(terms.astype(np.float32), axis=1)[:, 1:])
+    power *= power
+    # The highest frequency has no mirror image to double it.
+    power[:, -1] /= 1 if count % 2 else 4
+    return power * (power > _PEAK * power.mean(axis=1, keepdims=True)) * (2 / count) ** 2
+
+
+def _periodic_drift(terms: Array) -> Array:
+    """How far a strided sum can drift for each term of the row, whatever the pattern's period.
+
+    A wave of amplitude a and frequency f is constant at a stride of 1 / f or more, so a strided
+    sum gains at most a * f for each term of the row.
+    """
+    waves = _waves(terms)
+    frequencies = np.arange(1, waves.shape[1] + 1, dtype=waves.dtype) / terms.shape[1]
+    return np.sqrt(waves @ frequencies**2).astype(np.float64)
 
 
 def _measure_short(terms: Array, probes: int) -> tuple[Array, Features]:
@@ -139,15 +171,19 @@ def _coherence(
     top, bias = probe.format.spacing(reach * unit) / unit, np.zeros(len(reach))
     # Sorted terms can err one way in one stretch and the other way in the next.
     stretch = max(min(n, _SEGMENT) // 16, min(n, 64))
+    apart = rows.wander > rows.scatter
     for step in (top, top / 2):
-        parts = []
+        parts, repeating = [], np.zeros(len(reach))
         for terms in segments():
             scaled = terms * (1 / step)[:, None]
             error = np.trunc(scaled) if probe.cut else np.rint(scaled)
             error -= scaled
             parts.append(_sums_of(error, stretch))
+            if len(parts) == 1 and apart.any():
+                # Errors that repeat with the pattern cancel in the row, but not at its stride.
+                repeating[apart] = n * np.sqrt(_waves(error[apart]).sum(axis=1) / 2)
         sums, deviation = np.hstack(parts), math.sqrt(1 / 3 if probe.cut else 1 / 12)
-        overall = np.abs(sums.sum(axis=1)) - _NOISE * deviation * math.sqrt(n)
+        overall = np.abs(sums.sum(axis=1)) + repeating - _NOISE * deviation * math.sqrt(n)
         local = np.maximum(np.abs(sums) - 2 * _NOISE * deviation * math.sqrt(stretch), 0).sum(
             axis=1
         )

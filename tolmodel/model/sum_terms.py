@@ -88,7 +88,7 @@ def _error(ways: list[Plan], n: int, unit: float, features: Features, probes: An
         bias=0 * weight,
         features=features,
         probes=probes,
-        samples=(),
+        shifts=(),
     )
     runs = [sums.stages(plan, last_is_cast=False) for plan in ways]
     return envelope(*(sum((stage.error for stage in run), Error()) for run in runs))

@@ -36,6 +36,7 @@ class Survey:
         self._counts = np.zeros(_VALUES * _ROOTS)
         self._maxima: dict[int, Any] = {}
         self._magnitude = 0.0
+        self._pooled: Array | None = None
 
     def add_rows(self, read: Reader) -> None:
         total, features = self.measure(read)
@@ -46,16 +47,19 @@ class Survey:
 
     def add(self, value: Array, features: Features, bias: Any = 0.0) -> None:
         """Results and their features, which broadcast against them."""
-        size = np.abs(value)
+        self._record(np.abs(value), [np.abs(bias), *features.columns()])
+
+    def _record(self, size: Array, columns: list[Any]) -> None:
+        """`columns` are the bias, the total, the root and then any of the other features."""
         self._magnitude += float(size.sum())
-        key = _key(size / self._divisor, _VALUE_SHIFT) * _ROOTS + _key(features.root, _ROOT_SHIFT)
+        key = _key(size / self._divisor, _VALUE_SHIFT) * _ROOTS + _key(columns[2], _ROOT_SHIFT)
         np.add.at(self._counts, key.ravel(), 1.0)
-        for i, column in enumerate([np.abs(bias), *features.columns()]):
-            if not np.any(column):
-                continue
-            if i not in self._maxima:
-                self._maxima[i] = np.zeros_like(self._counts)
-            np.maximum.at(self._maxima[i], key.ravel(), np.broadcast_to(column, key.shape).ravel())
+        for i, column in enumerate(columns):
+            if np.any(column):
+                if i not in self._maxima:
+                    self._maxima[i] = np.zeros(len(self._counts))
+                spread = np.broadcast_to(column, key.shape).ravel()
+                np.maximum.at(self._maxima[i], key.ravel(), spread)
 
     def add_products(self, left: Array, right: Array, bias: Any = 0.0) -> None:
         """All products of the rows of `left` (batch, m, n) with those of `right` (batch, p, n).
@@ -77,22 +81,19 @@ class Survey:
             self.add(total + bias, features, bias)
             return
         detail = Features.from_columns(columns)
-        wander: Any = np.max(detail.wander / (detail.root + 1e-300))
-        steady = np.max(detail.steadiness * detail.root / (detail.total + 1e-300))
-        clumping, coherence = detail.clumping.max(), tuple(x.max() for x in detail.coherence)
-        for piece in layout.pieces(total.shape, layout.PIECE // 4):
-            size, root = np.abs(total[piece]), np.sqrt(squares[piece])
-            features = Features(
-                total=size,
-                root=root,
-                scatter=np.sqrt(np.maximum(squares[piece] - size * size / self.n, 0)),
-                wander=wander * root if wander else wander,
-                clumping=clumping,
-                steadiness=steady * size / (root + 1e-300),
-                coherence=coherence,
-            )
+        # Wander and steadiness scale with the element's own sum and root; the rest do not.
+        worst = [
+            np.max(detail.wander / (detail.root + 1e-300)),
+            np.max(detail.clumping),
+            np.max(detail.steadiness * detail.root / (detail.total + 1e-300)),
+            *map(np.max, detail.coherence),
+        ]
+        self._pooled = np.maximum(worst, 0 if self._pooled is None else self._pooled)
+        for piece in layout.pieces(total.shape, layout.PIECE // 8):
             added = np.broadcast_to(bias, total.shape)[piece] if np.ndim(bias) else bias
-            self.add(total[piece] + added, features, added)
+            size = np.abs(total[piece])
+            value = np.abs(total[piece] + added) if np.ndim(bias) else size
+            self._record(value, [np.abs(added), size, np.sqrt(squares[piece])])
 
     def _measure_products(self, left: Array, right: Array, places: tuple[Any, ...]) -> list[Array]:
         batch, row, column = places
@@ -106,6 +107,12 @@ class Survey:
             self._maxima[i][kinds] if i in self._maxima else np.zeros(len(kinds))
             for i in range(7 + len(self._probes))
         )
+        if self._pooled is not None:
+            (total, root), (wander, clumping, steady, *coherence) = columns[:2], self._pooled
+            # The least root of a kind is two thirds of its largest.
+            steadiness = steady * total / (root / 1.5 + 1e-300)
+            pooled = [total, root, root, wander * root, clumping, steadiness, *coherence]
+            columns = [np.maximum(*pair) for pair in zip(columns, pooled, strict=True)]
         bits = (kinds // _ROOTS + (_LOWEST << (52 - _VALUE_SHIFT))) << _VALUE_SHIFT
         lowest = np.where(kinds < _ROOTS, 0.0, bits.view(np.float64)) * self._divisor
         return GivenSums(
@@ -117,7 +124,7 @@ class Survey:
             bias=bias,
             features=Features.from_columns(columns),
             probes=self._probes,
-            samples=shifts,
+            shifts=shifts,
         )
 
 

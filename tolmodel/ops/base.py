@@ -29,6 +29,7 @@ COMMON_ARGUMENTS: dict[str, Parser] = {
     "reference": as_reference,
     "flake_rate": values.flake_rate,
 }
+_SYNONYMS = {"axis": "dim", "device": "hardware", "acc_dtype": "accum_dtype"}
 NOTHING_TO_COMPARE = Analysis(
     law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
     basis="proved",
@@ -56,9 +57,16 @@ class Op(ABC):
             if name not in self.arguments:
                 raise TypeError(
                     f"op {self.name!r} takes no argument {name!r}. "
-                    + suggestion(name, self.arguments)
+                    + suggestion(_SYNONYMS.get(name, name), self.arguments)
                 )
             stated[name] = self.arguments[name](value, name)
+        first = stated.get("inputs", (None,))[0]
+        if arguments.get("dim", 0) in (None, (), []) and isinstance(first, Given):
+            # As in torch and numpy, no axis means all of them.
+            axes = tuple(range(len(first.shape)))
+            if "dim" not in self.arguments or len(axes) <= 1:
+                return {name: value for name, value in stated.items() if name != "dim"}
+            stated["dim"] = self.arguments["dim"](axes, "dim=None, which means every axis,")
         return stated
 
     @abstractmethod

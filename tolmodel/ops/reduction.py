@@ -149,7 +149,8 @@ def _check_overflow(problem: Problem, comparison: Comparison) -> None:
                 raise NoUsefulTolerance(
                     f"the sum overflows {fmt} (largest value {fmt.max:g}) with chance {chance:.2g} "
                     "for each result, so no finite pair is safe. Scale the inputs down, or give "
-                    "out_dtype and accum_dtype more range."
+                    "out_dtype and accum_dtype more range. If the kernel keeps every partial sum "
+                    "in float32, say so with accum_dtype."
                 )
     if any(np.isnan(x).any() for x in vars(comparison.law.error).values()):
         raise NoUsefulTolerance("the inputs span too wide a range: their errors overflow float64")

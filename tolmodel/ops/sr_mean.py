@@ -17,7 +17,13 @@ from tolmodel.model.analysis import Alternative, Analysis, Step
 from tolmodel.model.binomial import DrawsLaw
 from tolmodel.model.cells import Cells, place
 from tolmodel.model.draw_faults import draw_faults
-from tolmodel.model.draw_mean import averaging_kernels, draws_law, input_limit, worst_values
+from tolmodel.model.draw_mean import (
+    FEW_DRAWS,
+    averaging_kernels,
+    draws_law,
+    input_limit,
+    worst_values,
+)
 from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, source
@@ -134,7 +140,7 @@ def _why_no_n(problem: Problem, atol: float, rtol: float) -> str:
 def _cells(problem: Problem) -> Cells:
     # The failure chance is a bump in q of width 1 / (2 z), z <= 11, which 16 midpoints integrate.
     # Few draws make it a staircase, which needs more.
-    pieces = 16 if problem["n"] >= 64 else 32
+    pieces = 16 if problem["n"] >= FEW_DRAWS else 32
     # Scale matters where the sum or the result is subnormal and the draws are not.
     formats = [f for k in averaging_kernels(problem) for f in (k.accum_dtype, k.out_dtype)]
     coarse = [f for f in formats if f.smallest_normal > problem.dtype.smallest_normal]

@@ -33,7 +33,7 @@ def require_matplotlib() -> None:
         importlib.import_module("matplotlib")
     except ImportError as error:
         raise ImportError(
-            "tolmodel.plot needs matplotlib. Run `pip install matplotlib` (the extra tolmodel[plot])"
+            "Pictures need matplotlib. Run `pip install matplotlib` (the extra tolmodel[plot])"
         ) from error
 
 

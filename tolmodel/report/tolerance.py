@@ -88,7 +88,7 @@ class Tolerance:
             return self.analysis.warnings
         return (
             *self.analysis.warnings,
-            "an all-zero output would pass: the rounding error is as large as the result itself. "
+            "an all-zero output would pass: the band is as large as the result itself. "
             "Test with a wider accumulator or output format, fewer terms, or inputs whose results "
             "are well above atol.",
         )

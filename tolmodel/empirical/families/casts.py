@@ -1,9 +1,10 @@
 """Roundings of float32 values: one cast, or the mean of many stochastic ones."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -112,6 +113,16 @@ class Cast(Family):
             "truncation": self._emulated("truncate"),
             "nearest": self._emulated("nearest"),
         }.get(name)
+
+    def call(
+        self, kernel: Callback, tensors: list[torch.Tensor], shape: Sequence[int], rng: Generator
+    ) -> Any:
+        result, fmt = super().call(kernel, tensors, shape, rng), self.problem.dtype
+        # A cast that was left out has no error at all, and would pass.
+        some = as_float64(result.reshape(-1)[:: max(math.prod(shape) // 64, 1)])
+        if self.problem.op != "ulp" and (np.isfinite(some) & (fmt.round(some) != some)).any():
+            raise ValueError(f"kernel must round to {fmt}, but it returned values that {fmt} lacks")
+        return result
 
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         if self.problem.has_tensors:

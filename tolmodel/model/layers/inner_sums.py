@@ -56,7 +56,7 @@ def sum_error(
         bias=none,
         features=rows,
         probes=(),
-        samples=(),
+        shifts=(),
     )
     errors = []
     for plan in Side(run.kernel, operands).plans(n):
