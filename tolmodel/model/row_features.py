@@ -14,8 +14,8 @@ _NEIGHBOURS, _LANES = 16, 256
 # In rows this short no order wanders beyond the scatter, and even errors that all agree stay
 # within five deviations, so neither is measured.
 _SHORT = 8
-# Other periods are read from the spectrum of one row and segment in this many. Noise passes _PEAK times
-# the mean power at one frequency in 1e12.
+# Other periods are read from the spectrum of one row and segment in this many. Noise passes _PEAK
+# times the mean power at one frequency in 1e12.
 _SPECTRA, _PEAK = 8, 28
 _SEGMENT = 2**17
 _MOST_POINTS = 4096
