@@ -196,3 +196,23 @@ def test_sizes_alone_need_no_torch():
         "tolmodel.recommend('layer_norm', 'bf16', n=262144); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.filterwarnings("ignore:an all-zero output")
+def test_a_stalling_reference_is_named():
+    narrow = {"n": 4096, "accum_dtype": "bf16", "order": "tree"}
+    with pytest.warns(tolmodel.ToleranceWarning, match=r"reference's acc.*reference=dict\(order"):
+        recommend("softmax", "bf16", **narrow)
+    assert not recommend("softmax", "bf16", **narrow, reference={"order": "tree"}).warnings
+
+
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+def test_the_alternative_for_jax_covers_its_16_bit_op(op):
+    jax = pytest.importorskip("jax")
+    x = randn(50, 1000) * 4
+    result = getattr(jax.nn, op)(jax.numpy.asarray(x.float().numpy(), "bfloat16"))
+    actual, expected = torch.tensor(np.array(result, np.float32)), getattr(x.double(), op)(-1)
+    default = recommend(op, inputs=x, **EXACT)
+    (offered,) = (other for other in default.analysis.alternatives if "JAX" in other.when)
+    narrow = recommend(op, inputs=x, **EXACT, **offered.arguments)
+    assert 0.1 < used(narrow, actual, expected) <= 1 < used(default, actual, expected)

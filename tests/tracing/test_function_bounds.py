@@ -1,5 +1,6 @@
 """The pairs against real torch kernels: they hold, and are nearly reached."""
 
+import math
 import statistics
 from functools import partial
 
@@ -151,3 +152,55 @@ def test_shared_errors_count_as_few_elements():
     rng = np.random.default_rng(0)
     assert independent_elements(rng.standard_normal((16, 4)).repeat(500, 1), 2000) < 10
     assert independent_elements(rng.standard_normal((16, 2000)), 2000) > 1000
+
+
+def exp2(x):
+    return (x * math.log2(math.e)).exp2()
+
+
+def softmax_by_exp2(x):
+    weights = exp2(x - x.amax(1, keepdim=True))
+    return weights * (1 / weights.sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    ("fn", "kernel"),
+    [
+        (lambda x: x / 3, lambda x: x * (1 / 3)),
+        (lambda x: x / 0.7, lambda x: x * (1 / torch.tensor(0.7))),
+        (lambda x: x / x.flip(0), lambda x: x * (1 / x.flip(0))),
+        (lambda x: (x * 4).exp(), lambda x: exp2(x * 4)),
+        (lambda x: (x * 4).exp_(), lambda x: exp2(x * 4)),
+        (lambda x: (x - 30).sigmoid(), lambda x: 1 / (1 + exp2(30 - x))),
+        (lambda x: F.silu(x - 30), lambda x: (x - 30) / (1 + exp2(30 - x))),
+        (lambda x: (x * 16).softmax(1), lambda x: softmax_by_exp2(x * 16)),
+    ],
+)
+def test_the_usual_float32_rewrites_pass(fn, kernel):
+    x = torch.randn(2000, 3)
+    assert 0.1 < used(kernel(x), fn(x.double()), *recommend_for(fn, x, reference="exact")) <= 1
+
+
+def test_a_cpu_is_not_allowed_exp2():
+    x = torch.randn(2000) + 20
+    tol = recommend_for(torch.exp, x, reference="exact", hardware="cpu")
+    assert used(x.exp(), x.double().exp(), *tol) <= 1 < used(exp2(x), x.double().exp(), *tol)
+
+
+@pytest.mark.parametrize(("mode", "offset"), [("bilinear", 0), ("bicubic", 0), ("bicubic", 100)])
+def test_interpolation_carries_over_to_other_draws(mode, offset):
+    fn = partial(F.interpolate, scale_factor=2.7, mode=mode)
+    draws = torch.randn(40, 1, 1, 40, 40) + offset
+    tols, upstream = tolerances(fn, draws[:1], reference="exact")
+    for x in draws:
+        eager, exact = (results(fn, [x], upstream, dtype) for dtype in (x.dtype, torch.float64))
+        assert all(0.04 < used(a, b, *t) <= 1 for a, b, t in zip(eager, exact, tols, strict=True))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_grid_sample_is_continuous(mode):
+    fn = partial(F.grid_sample, mode=mode, align_corners=False)
+    x, grid = torch.randn(1, 2, 100, 100), torch.rand(1, 30, 30, 2) * 2.2 - 1.1
+    tol = recommend_for(fn, x, grid, reference="exact")
+    assert 0.04 < used(fn(x, grid), fn(x.double(), grid.double()), *tol) <= 1
+    assert not tol.warnings

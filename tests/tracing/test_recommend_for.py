@@ -281,3 +281,12 @@ def test_an_unknown_op_names_itself_until_it_has_a_rule():
 def test_bad_calls_say_why(fn, options, error, words):
     with pytest.raises(error, match=words):
         recommend_for(fn, randn(64, dtype=torch.half), **options)
+
+
+def test_verify_says_when_the_module_has_been_converted_since():
+    linear, table = torch.nn.Linear(8, 8).to(bf16), torch.nn.Embedding(4, 8).to(bf16)
+    for module, x in ((linear, randn(4, 8)), (table, torch.arange(4))):
+        tol = recommend_for(module, x)
+        module.double()
+        with pytest.raises(ValueError, match="call recommend_for again"):
+            tolmodel.verify(tol, trials=2)

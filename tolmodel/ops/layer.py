@@ -27,11 +27,19 @@ _ROUNDINGS = (
     f"exp, log and rsqrt are within {FUNCTION_ULPS} ULP of accum_dtype, which holds every "
     "intermediate."
 )
-_STALLS = (
-    "The accumulator can stall: it loses a tenth or more of a row's sum, so the pair must be very "
-    "wide. Accumulate in a wider format, or add as a tree; if the kernel already does, say so "
-    "with accum_dtype or order."
-)
+_STALLS = {
+    "kernel": (
+        "The accumulator can stall: it loses a tenth or more of a row's sum, so the pair must be "
+        "very wide. Accumulate in a wider format, or add as a tree; if the kernel already does, "
+        "say so with accum_dtype or order."
+    ),
+    "reference": (
+        "The reference's accumulator can stall, though the kernel's does not, so the pair must be "
+        "very wide. Unless it is described, the reference has the kernel's accum_dtype and adds in "
+        "any order. Describe it, as in reference=dict(order='tree'), or compare with float64 and "
+        "pass reference='exact'."
+    ),
+}
 
 
 class Layer(Op):
@@ -73,7 +81,7 @@ class Layer(Op):
             steps=tuple(steps),
             faults=partial(self._faults, problem),
             assumptions=tuple(self.assumptions(problem)),
-            warnings=(_STALLS,) * stalls,
+            warnings=(_STALLS[stalls],) if stalls else (),
             alternatives=tuple(self.alternatives(problem)),
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
+from tolmodel.formats import bf16, fp16
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.layers import softmax
 from tolmodel.model.layers.outputs import Piece, runs
@@ -58,9 +59,13 @@ class Softmax(RowLayer):
         return found
 
     def alternatives(self, problem: Problem) -> list[Alternative]:
-        accum = problem.kernel.accum_dtype
+        accum, out = problem.kernel.accum_dtype, problem.kernel.out_dtype
         wide = Alternative(f"every intermediate stays in {accum}", {"accum_dtype": accum})
-        return [wide] * bool(self.allowance(problem)) + super().alternatives(problem)
+        found = [wide] * bool(self.allowance(problem))
+        if runs(problem)[0].narrow_allowance and out in (bf16, fp16):
+            narrow = self.both(problem, accum_dtype=out, order="tree")
+            found.append(Alternative(f"every intermediate is in {out}, as in JAX", narrow))
+        return found + super().alternatives(problem)
 
 
 class LogSoftmax(Softmax):

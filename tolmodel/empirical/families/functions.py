@@ -37,7 +37,24 @@ class Function(Family):
 
     @cached_property
     def _trace(self) -> Trace:
-        return Trace(self._program, fused=False)
+        program, key = self._program, self.problem["key"]
+        advice = (
+            "If a module that it uses has been changed, as by .double() or .to(), convert "
+            "a copy.deepcopy of it instead, or call recommend_for again."
+        )
+        try:
+            trace = Trace(program, fused=False)
+        except RuntimeError as error:
+            raise ValueError(
+                f"{program.name} ran for recommend_for, but now fails: {error}. {advice}"
+            ) from error
+        view = trace.views.get(key)
+        if not view or (view.format, view.numel) != (self.problem.dtype, self.problem.numel):
+            raise ValueError(
+                f"the {self.problem.stated['op']} is no longer {self.problem.numel:,} values of "
+                f"{self.problem.dtype}. {advice}"
+            )
+        return trace
 
     @cached_property
     def _exact(self) -> Array:

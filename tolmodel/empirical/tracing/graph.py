@@ -24,6 +24,7 @@ class Rule:
     inner: adds the errors made before the last rounding. compute: stands in for the op itself.
     ulps, steps: errors of a pointwise op besides its last rounding: this many ULPs of the format
         that it computes in, and this many more roundings in the format of its result.
+    exponent, divisor: the argument that a kernel may multiply by log2(e), or invert, first.
     jump: its result, or that of the argument `decides`, is discontinuous. A "hard" one is
         meant to be, while a "soft" one, such as a comparison, often selects between equal values.
     """
@@ -33,6 +34,8 @@ class Rule:
     compute: Callable[..., Any] | None = None
     ulps: float = 0.0
     steps: int = 0
+    exponent: str | None = None
+    divisor: str | None = None
     jump: Literal["hard", "soft"] | None = None
     decides: str | None = None
 
@@ -127,6 +130,11 @@ class Node:
     def wide(self) -> Format:
         """The format that it computes in."""
         return widened(self.narrow)
+
+    @property
+    def stays_wide(self) -> bool:
+        """Whether its result keeps that format. A 16-bit one dwarfs small errors made inside."""
+        return self.wide in self.formats
 
 
 @cache

@@ -158,8 +158,11 @@ class Recorder(Guard):
         if any(node.formats) or inexact:
             unit = max(fmt.unit_roundoff for fmt in node.formats if fmt) if any(node.formats) else 0
             # A rounded scalar errs by two deviations, where a uniform error stops at sqrt(3).
-            count = any(node.formats) + inexact * 4 / 3 + 2 * rule.steps + bool(rule.inner)
-            count += bool(rule.ulps) and node.wide in node.formats
+            dwarfed = any(node.formats) and not node.stays_wide and node.name in rules.SCALING
+            count = any(node.formats) + (not dwarfed) * inexact * 4 / 3
+            count += 2 * rule.steps + bool(rule.inner)
+            if node.stays_wide:
+                count += bool(rule.ulps) + bool(rule.exponent or rule.divisor)
             own += History(count, unit or node.narrow.unit_roundoff, frozenset([node.label]))
         for view, fmt in zip(node.results, node.formats, strict=True):
             if view is None:

@@ -240,28 +240,16 @@ def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> No
             _product(at, out, n, squares, maybe_tf32=i < 2, key=f"squares {i}", parts=parts[i])
 
 
-def resampled(at: Context, a: Arguments, out: Tensor) -> None:
-    """A weighted mean of neighbours. Interpolation also rounds its weights and their positions."""
+def pooled(at: Context, a: Arguments, out: Tensor) -> None:
     x, node = a["self"], at.node
-    squares = node.op(**_passed(node, a) | {"self": square(x)}).abs()
-    if "pool" in node.name:
-        window = a.get("kernel_size") or [x.numel() // max(out.numel(), 1) + 1]
-        n = (
-            math.prod(window)
-            if len(window) > 1 or "kernel_size" not in a
-            else window[0] ** int(node.name[-2])
-        )
-        add_sum_error(at, out, terms_of(at, n), squares / n)
-    else:
-        reach = _position_error(node, x)
-        at.noise.add(
-            out, (squares / 3).sqrt() * node.narrow.unit_roundoff + square(x).mean().sqrt() * reach
-        )
-
-
-def _position_error(node: Node, source: Tensor) -> float:
-    """An interpolation's weights are differences of coordinates, which are rounded."""
-    return node.wide.unit_roundoff * gain(node.wide) * max(source.shape[2:])
+    squares = node.op(**passed(node, a) | {"self": square(x)}).abs()
+    window = a.get("kernel_size") or [x.numel() // max(out.numel(), 1) + 1]
+    n = (
+        math.prod(window)
+        if len(window) > 1 or "kernel_size" not in a
+        else window[0] ** int(node.name[-2])
+    )
+    add_sum_error(at, out, terms_of(at, n), squares / n)
 
 
 def fourier(at: Context, a: Arguments, out: Tensor) -> None:
@@ -284,7 +272,7 @@ def accumulates(name: str, a: Arguments) -> bool:
 
 def scattered(at: Context, node: Node, a: Arguments) -> Tensor:
     """An op that adds terms into its result one at a time, and so in the result's own format."""
-    a = _passed(node, a)
+    a = passed(node, a)
     if not at.noise:
         return node.op(**a)
     # A backward op is linear in its first argument; the others add their last float to their first.
@@ -310,8 +298,6 @@ def scattered(at: Context, node: Node, a: Arguments) -> Tensor:
     if weighted:
         # Each term is first scaled along each axis.
         at.noise.add(out, (squares * (2 / 3)).sqrt() * node.narrow.unit_roundoff)
-        if "upsample" in node.name:
-            at.noise.add(out, squares.mean().sqrt() * _position_error(node, out))
     add_in_sequence(at, out, squares, count, kept_if_small(at, "sizes", lambda: of(torch.abs)))
     return out
 
@@ -337,5 +323,5 @@ def add_in_sequence(
         at.noise.add(x, variance.sqrt())
 
 
-def _passed(node: Node, a: Arguments) -> Arguments:
+def passed(node: Node, a: Arguments) -> Arguments:
     return {name: a[name] for name in node.arguments}

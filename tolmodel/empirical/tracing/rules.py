@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from tolmodel.describe import values
-from tolmodel.empirical.tracing import attention, layers, reductions, stand_ins
+from tolmodel.empirical.tracing import attention, layers, reductions, resampling, stand_ins
 from tolmodel.empirical.tracing.graph import Node, Rule, defaults, format_of, leaves
 from tolmodel.empirical.tracing.noise import pieces
 from tolmodel.errors import UnknownOp
@@ -20,6 +20,8 @@ from tolmodel.formats import Format, bf16, fp16, fp64
 aten = torch.ops.aten
 EXACT, ROUNDED = Rule("exact"), Rule("pointwise")
 PRODUCTS = (*reductions.MATRIX_PRODUCTS, "convolution", "convolution_backward")
+# These keep a Python number in float32, and its rounding is a relative error of their result.
+SCALING = ("mul", "div", "leaky_relu")
 
 
 def _each(names: str, rule: Any) -> dict[str, Any]:
@@ -72,16 +74,19 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         "leaky_relu_backward hardsigmoid_backward",
         Rule("pointwise", jump="soft", decides="self"),
     ),
-    **_each("add sub rsub mul div reciprocal leaky_relu softshrink _prelu_kernel ldexp", ROUNDED),
-    # torch's CPU library (SLEEF) keeps these within 1 ULP. See `Run.pointwise` for GPUs.
+    **_each("add sub rsub mul reciprocal leaky_relu softshrink _prelu_kernel ldexp", ROUNDED),
+    "div": Rule("pointwise", divisor="other"),
+    # torch's CPU library (SLEEF) keeps these within 1 ULP. See `Noise` for GPUs.
     **_each(
-        """exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+        """exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
         acosh atanh erf sqrt hypot angle""",
         Rule("pointwise", ulps=1),
     ),
+    "exp": Rule("pointwise", ulps=1, exponent="self"),
     # Two or three such steps in a row, with no cancellation.
+    **_each("sigmoid silu mish softplus glu", Rule("pointwise", ulps=2, exponent="self")),
     **_each(
-        """sigmoid silu mish softplus erfc erfinv xlogy special_xlog1py glu polar i0 special_i0e
+        """erfc erfinv xlogy special_xlog1py polar i0 special_i0e
         special_i1 special_i1e special_erfcx special_ndtri""",
         Rule("pointwise", ulps=2),
     ),
@@ -90,9 +95,10 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     **_each("nll_loss_backward nll_loss2d_backward mse_loss_backward", Rule("pointwise", steps=1)),
     # These subtract inside, so their error follows their operands rather than their result.
     **_each(
-        """gelu gelu_backward silu_backward mish_backward softplus_backward addcmul addcdiv lerp""",
+        """gelu gelu_backward silu_backward mish_backward softplus_backward addcmul lerp""",
         Rule("pointwise", layers.cancelling, ulps=1),
     ),
+    "addcdiv": Rule("pointwise", layers.cancelling, ulps=1, divisor="tensor2"),
     **_each(
         """elu celu hardsigmoid hardswish logaddexp logaddexp2 logit sinc arange
         linspace logspace hann_window hamming_window""",
@@ -105,11 +111,20 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     "convolution": Rule("mixing", reductions.convolution),
     "convolution_backward": Rule("mixing", reductions.convolution_backward),
     **_each(
-        """avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_linear1d
-        upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa
-        _upsample_bicubic2d_aa""",
-        Rule("mixing", reductions.resampled),
+        "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+        Rule("mixing", reductions.pooled),
     ),
+    **_each(
+        """upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+        _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
+        Rule("mixing", resampling.interpolated),
+    ),
+    **_each(
+        """upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
+        upsample_bicubic2d_backward""",
+        Rule("mixing", resampling.interpolated_backward, reductions.scattered),
+    ),
+    **_each("grid_sampler_2d grid_sampler_3d", Rule("mixing", compute=resampling.grid_sampled)),
     **_each(
         """index_add scatter_add scatter scatter_reduce index_reduce index_put _index_put_impl
         _unsafe_index_put put embedding_dense_backward col2im unfold_backward
@@ -119,8 +134,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
         replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
         upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
-        _upsample_nearest_exact2d_backward upsample_linear1d_backward upsample_bilinear2d_backward
-        upsample_trilinear3d_backward upsample_bicubic2d_backward""",
+        _upsample_nearest_exact2d_backward""",
         Rule("mixing", compute=reductions.scattered),
     ),
     **_each("_fft_r2c _fft_c2r _fft_c2c", Rule("mixing", reductions.fourier)),
@@ -190,7 +204,7 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
             return partial(stand_ins.one_by_one, op._schema.name.partition("_foreach_")[2])
         if arguments.get("dropout_p"):
             raise UnknownOp(f"{op} draws its dropout inside the kernel; use dropout_p=0")
-        if name in _RULES:
+        if name in _RULES and arguments.get("interpolation_mode") != resampling.NEAREST:
             return _RULES[name]
         tensors = list(leaves(list(arguments.values()), Tensor))
         if torch.Tag.pointwise not in op.tags and not any(format_of(x.dtype) for x in tensors):
@@ -245,7 +259,7 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
         whole = not any(x % 1 for x in leaves(list(arguments.values()), float))
         return EXACT if whole and first.abs().max() < 2**fmt.precision else rule
     if first.is_complex() and rule.kind == "pointwise" and name not in ("add", "sub"):
-        return replace(rule, inner=layers.complex_parts)
+        return replace(rule, inner=layers.complex_parts, exponent=None, divisor=None)
     if (
         name == "pow"
         and isinstance(power := arguments["exponent"], int | float)
@@ -263,6 +277,8 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
             # Exact, unless the result may be subnormal.
             small = (first.abs() < fmt.smallest_normal) & (first != 0)
             return Rule("exact", layers.subnormal) if small.any() else EXACT
+        if not isinstance(arguments["other"], Tensor):
+            return ROUNDED  # A number's reciprocal is known: see `inexact_scalars`.
     return rule
 
 
@@ -299,7 +315,7 @@ def inexact_scalars(node: Node) -> dict[str, float]:
     """By how much each Python number moves when the op rounds it to its own format."""
     if "scalars" not in node.notes.kept:
         # A factor is kept in float32; most other numbers are first cast to the tensor's dtype.
-        factor = node.name in ("mul", "div", "addcmul", "addcdiv", "lerp", "leaky_relu")
+        factor = node.name in (*SCALING, "addcmul", "addcdiv", "lerp")
         fmt: Format = node.wide if factor else node.narrow
         floats = (
             any(view and view.format for view in (*node.results, *node.reads))
@@ -313,9 +329,17 @@ def inexact_scalars(node: Node) -> dict[str, float]:
             and _is_operand(node.op, name)
             and type(value) in (int, float)
             and abs(value) <= fmt.max
-            and (shift := float(fmt.round(value)) - value)
+            and (shift := _shift(value, fmt, divides=node.name == "div" and not node.rule.jump))
         }
     return node.notes.kept["scalars"]
+
+
+def _shift(value: float, fmt: Format, *, divides: bool) -> float:
+    """A divisor may be inverted before it is rounded, after that, or not at all."""
+    used = [float(fmt.round(value))]
+    if divides and 1 / fmt.max < abs(value):
+        used += [1 / float(fmt.round(1 / x)) for x in (value, used[0])]
+    return max((x - value for x in used), key=abs)
 
 
 @cache

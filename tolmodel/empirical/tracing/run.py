@@ -14,6 +14,8 @@ from tolmodel.formats import bf16
 
 # Same-format sums tie often, which raises the variance from ULP^2 / 12 to at most ULP^2 / 8.
 _TIES = math.sqrt(12 / 8)
+# x * log2(e) errs by half an ULP, and by the constant's 0.224 u: at most 0.224 ULP more.
+_EXP2_ULPS = 1 + 2 * 0.224
 
 Decisions = dict[tuple[Any, ...], Tensor]
 
@@ -79,6 +81,8 @@ class Run:
         rule, named = node.rule, defaults(node.op) | arguments
         if noise and rule.inner and node.writes:
             named = {key: mapped(value, Tensor, Tensor.clone) for key, value in named.items()}
+        if noise and node.stays_wide:
+            arguments |= _rewritten(node, arguments, noise)
         context = Context(self, node, noise)
         result = rule.compute(context, node, named) if rule.compute else node.op(**arguments)
         found = list(result) if isinstance(result, list | tuple) else [result]
@@ -208,6 +212,22 @@ class Context:
     def drowned(self) -> bool:
         """Whether the inputs' 16-bit errors dwarf any made in float32 inside this op."""
         return self.node.before.unit > 2**10 * self.node.wide.unit_roundoff
+
+
+def _rewritten(node: Node, arguments: dict[str, Any], noise: Noise) -> dict[str, Tensor]:
+    """The operand as it acts in x * (1 / y), or in exp2(x * log2(e)) off the CPU."""
+    name = node.rule.divisor or (noise.hardware != "cpu" and node.rule.exponent)
+    if not name:
+        return {}
+    x = arguments[name].double()
+    if node.rule.divisor:
+        noise.round(moved := x.reciprocal(), node.wide)
+        moved.reciprocal_()
+    else:
+        noise.round(moved := x * math.log2(math.e), node.wide, _EXP2_ULPS)
+        moved *= math.log(2)
+    # An op that works in place must find its operand where it was.
+    return {name: x.copy_(moved) if node.arguments[name] in node.writes else moved}
 
 
 def host(device: torch.device) -> torch.device:

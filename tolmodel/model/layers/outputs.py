@@ -61,7 +61,8 @@ Piece = Callable[[Run], Outputs]
 class Summary(NamedTuple):
     law: ScenarioLaw
     steps: list[Step]
-    stalls: bool
+    # Whose accumulator stalls: "kernel", or else "reference".
+    stalls: str | None
 
 
 def runs(problem: Problem) -> tuple[Run, Run | None]:
@@ -92,7 +93,8 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
         tally("all", outputs, 1.0)
         tally("ordinary", outputs, outputs.ordinary)
         tally("size", outputs, size * outputs.ordinary)
-        tally("stalled", outputs, np.maximum(outputs.lost, sides[-1].lost) > _STALLED)
+        tally("kernel", outputs, outputs.lost > _STALLED)
+        tally("reference", outputs, np.maximum(outputs.lost, sides[-1].lost) > _STALLED)
         for i, side in enumerate(sides):
             for step, part in side.parts.items():
                 tally((i, step), side, (part.doubt + np.sqrt(part.variance)) * outputs.ordinary)
@@ -105,7 +107,8 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
             kinds = [_pooled(np.hstack(kinds), run.deviations)]
 
     total, ordinary = sums.pop("all"), sums.pop("ordinary") or 1.0
-    magnitude, stalled = sums.pop("size") / ordinary, sums.pop("stalled") / total
+    magnitude = sums.pop("size") / ordinary
+    stalled = [side for side in ("kernel", "reference") if sums.pop(side) / total > _STALLED]
     for (name, fmt), amount in sums.items():
         if isinstance(fmt, Format) and amount / total > problem.element_rate / 4:
             raise NoUsefulTolerance(_overflow(name, fmt, amount / total))
@@ -121,7 +124,7 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
         magnitude=magnitude,
     )
     sizes = {key: amount / ordinary for key, amount in sums.items() if isinstance(key[1], Step)}
-    return Summary(law, _steps(law, sizes, other == run), stalled > _STALLED)
+    return Summary(law, _steps(law, sizes, other == run), stalled[0] if stalled else None)
 
 
 def _overflow(name: str, fmt: Format, chance: float) -> str:
