@@ -112,7 +112,7 @@ def test_recovers_the_hardware_table_from_the_emulator(gpu, dtype, fast):
         terms = fmt.round(as_float64(a), "truncate") * fmt.round(as_float64(b), "truncate")
         return tensor_core.reduce(terms, kernel, core).astype(np.float32)
 
-    found = probe(fn, dtype, op="dot", n=384)
+    found = probe(fn, dtype, op="dot", n=256)
     assert found.tensor_core == core
     assert found["hardware"] == gpu
     assert found.get("fast_accum", False) == fast
@@ -136,8 +136,15 @@ def test_the_findings_give_a_pair_that_the_kernel_passes():
         (torch.sum, {"op": "summ"}, "Did you mean 'sum'"),
         (torch.sum, {"n": 2}, "from 4 to"),
         (torch.mean, {"op": "mean", "n": 100}, "power of two"),
+        (torch.dot, {"op": "dot"}, r"shape \(64, 1024\).*it raised: 1D tensors"),
+        (lambda a, b: (a * b).sum(-1), {"op": "dot"}, "rounds each product"),
     ],
 )
 def test_bad_input_is_named(fn, arguments, message):
     with pytest.raises(ValueError, match=message):
         probe(fn, "bf16", **arguments)
+
+
+def test_a_cast_to_bf16_is_not_taken_for_tf32():
+    with pytest.raises(ValueError, match="fewer bits than TF32"):
+        probe(lambda a, b: a.bfloat16().float() @ b.bfloat16().float(), "fp32", op="matmul", k=16)

@@ -1,7 +1,7 @@
 """Feeding a caller's reduction with rows that are zero but for a few chosen terms."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -16,8 +16,8 @@ PRODUCTS = ("dot", "matmul", "mm", "gemm", "bmm", "linear")
 # Every call has one shape, since a kernel may choose its order by shape.
 _ROWS, _CALL_VALUES = 64, 2**22
 
-# A row's nonzero terms, by position.
-Row = dict[int, float]
+# A row's nonzero terms, by position. A product's may be given as its two factors.
+Row = Mapping[int, float | tuple[float, float]]
 
 
 class BlackBox:
@@ -68,22 +68,33 @@ class BlackBox:
         a, b = np.zeros((2, self.rows, self.n), np.float64 if self.format == fp64 else np.float32)
         for number, row in enumerate(rows):
             for position, term in row.items():
-                half = 2.0 ** ((math.frexp(term)[1] - 1) // 2) if self.op in PRODUCTS else 1.0
-                a[number, position], b[number, position] = term / half, half
+                a[number, position], b[number, position] = self._factors(term)
         shape: tuple[int, ...] = a.shape if self.op == "cumsum" else (self.rows,)
         operands = [a, b] if self.op in PRODUCTS else [a]
         if self.op in PRODUCTS[1:]:
             operands, shape = [a, b if self.op == "linear" else b.T], (self.rows, self.rows)
         if self.op == "bmm":
             operands, shape = [x[None] for x in operands], (1, *shape)
-        result = self.fn(*(self._array(np.ascontiguousarray(x)) for x in operands))
+        arrays = [self._array(np.ascontiguousarray(x)) for x in operands]
+        needed = (
+            f"for op {self.op!r} and inputs of shape {', '.join(str(x.shape) for x in operands)}, "
+            f"fn must return an array of shape {shape}"
+        )
+        try:
+            result = self.fn(*arrays)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"{needed}; it raised: {error}") from error
         if (found := getattr(result, "shape", None)) is None or tuple(found) != shape:
-            given = ", ".join(str(x.shape) for x in operands)
             raise ValueError(
-                f"for op {self.op!r} and inputs of shape {given}, fn must return an array of shape "
-                f"{shape}; got {f'{result!r:.60}' if found is None else tuple(found)}"
+                f"{needed}; got {f'{result!r:.60}' if found is None else tuple(found)}"
             )
         return result
+
+    def _factors(self, term: float | tuple[float, float]) -> tuple[float, float]:
+        if isinstance(term, tuple):
+            return term
+        half = 2.0 ** ((math.frexp(term)[1] - 1) // 2) if self.op in PRODUCTS else 1.0
+        return term / half, half
 
     def _array(self, values: Any) -> Any:
         fmt: Format = fp32 if self.format == tf32 else self.format

@@ -18,7 +18,7 @@ from tolmodel.describe.hardware import GPUS, PROMOTION_INTERVAL, TensorCore, ten
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked, Order
 from tolmodel.empirical import emulation
-from tolmodel.empirical.black_box import PRODUCTS, BlackBox, Row
+from tolmodel.empirical.black_box import PRODUCTS, BlackBox
 from tolmodel.formats import Format, Rounding, bf16, fp16, fp32, fp64, tf32
 from tolmodel.report.layout import Page, Section
 
@@ -78,7 +78,7 @@ class Experiments:
         # How many bits the largest term and the smallest that comes back span together.
         self.span = self.top - int(exponents[returned].min()) + 1
 
-    def row(self, triple: Triple, bits: int, times: float = 1) -> Row:
+    def row(self, triple: Triple, bits: int, times: float = 1) -> dict[int, float]:
         """t is `times` the last place of a `bits`-bit M."""
         large = 1.5 * 2.0**self.top
         return dict(zip(triple, (large, -large, times * 2.0 ** (self.top + 1 - bits)), strict=True))
@@ -109,8 +109,20 @@ class Experiments:
 
     def input_rounding(self) -> Rounding | None:
         """How float32 factors are cut to TF32, if they are."""
-        (rest,) = self.box.sums([{0: 1 + 0.75 * tf32.eps, 1: -1}]) / tf32.eps
+        whole, rest = self.box.sums([{0: 1 + x * tf32.eps, 1: -1} for x in (1, 0.75)]) / tf32.eps
+        if whole != 1:
+            raise ValueError(
+                "fn casts its float32 inputs to fewer bits than TF32 has. Probe it with that "
+                "narrower dtype, and give recommend the same with reference='unquantized'"
+            )
         return "truncate" if rest == 0 else "nearest" if rest == 1 else None
+
+    def rounds_products(self) -> bool:
+        """Whether (1 + eps)^2 - (1 + 2 eps) loses its eps^2, where the result could show it."""
+        eps, scale = self.box.format.eps, 2.0 ** (min(self.top, 8) // 2)
+        rest, factor = (scale * eps) ** 2, scale * (1 + eps)
+        (found,) = self.box.sums([{0: (factor, factor), 1: (-scale * (1 + 2 * eps), scale)}])
+        return bool(found != rest == self.box.out_dtype.round(rest))
 
     def width(self) -> int:
         """How many terms are aligned together: t is lost in the group of the cancelling pair."""
@@ -216,6 +228,11 @@ def measure(box: BlackBox) -> Probe:
         evidence.append(("output", f"the cast to {box.out_dtype} rounds: {found['rounding']}"))
     if box.op in PRODUCTS:
         factors = box.format
+        if min(stored, outer) >= 2 * factors.precision and lab.rounds_products():
+            raise ValueError(
+                "fn rounds each product before it adds them, as (a * b).sum(-1) does. "
+                "recommend has no argument for that: give such code to recommend_for"
+            )
         if factors == fp32 and stored >= fp32.precision and (cut := lab.input_rounding()):
             found |= {"input_precision": (factors := tf32), "input_rounding": cut}
             evidence.append(("inputs", f"float32 factors are cut to TF32: {cut}"))
@@ -232,9 +249,9 @@ def _hardware(
     evidence.append(("hardware", text if gpus else unknown))
     found: dict[str, Any] = {"hardware": gpus[0] if gpus else "any"}
     if core.stored != fp32 and lab.n > PROMOTION_INTERVAL:
-        # Each term in an interval of its own. With too few intervals, fast is the safe guess.
-        apart = (0, lab.n - 1, PROMOTION_INTERVAL)
-        promoted = lab.n > 2 * PROMOTION_INTERVAL and lab.survives([apart], fp32.precision)[0]
+        # t in one interval, and the pair in the next. Without room, fast is the safe guess.
+        apart = (PROMOTION_INTERVAL, PROMOTION_INTERVAL + 1, 0)
+        promoted = lab.n > apart[1] and lab.survives([apart], fp32.precision)[0]
         found["fast_accum"] = not promoted
         seen = "moves" if promoted else "was not seen to move"
         evidence.append(("fast_accum", f"the running sum {seen} into float32"))
