@@ -176,6 +176,7 @@ def test_structures(monkeypatch):
     with pytest.raises(ValueError, match="tol has entries"):
         assert_close((one, one), (one, one), (tol,))
     assert_close((one, torch.arange(2), None), (one, torch.arange(2), None), (tol, None, None))
+    assert_close((one, torch.ones(2).to(BF16)), (one, torch.ones(2).to(BF16)), (tol, None))
     with pytest.raises(AssertionError, match="must be equal"):
         assert_close((one, torch.arange(2)), (one, torch.arange(1, 3)), (tol, None))
     seen = []

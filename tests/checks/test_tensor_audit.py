@@ -152,3 +152,12 @@ def test_memory_is_bounded_and_the_last_element_counts():
 def test_bad_input(arguments, error, words):
     with pytest.raises(error, match=words):
         tolmodel.audit(**{"atol": 1e-3, "rtol": 1e-3, **arguments})
+
+
+def test_a_list_of_narrow_tensors_is_read():
+    assert "zeros" in tolmodel.audit(atol=0, rtol=0, expected=[torch.ones(2).bfloat16()]).caught
+
+
+def test_a_gain_is_not_caught_by_its_overflow():
+    expected = torch.tensor([65504.0, 1.0]).half()
+    assert "gain" in tolmodel.audit(atol=0, rtol=0.1, expected=expected).missed

@@ -12,6 +12,7 @@ import numpy as np
 from tolmodel.checks import causes, elements
 from tolmodel.checks.inspection import Inspection
 from tolmodel.errors import ToleranceWarning
+from tolmodel.formats import on_host
 from tolmodel.report import code
 from tolmodel.report.layout import Page, Section, share
 from tolmodel.report.tolerance import Tolerance
@@ -86,8 +87,7 @@ def check(actual: Any, expected: Any, tol: Tolerance) -> None:
 def _check_equal(actual: Any, expected: Any, _: None) -> None:
     """For an output with no tolerance: indices, a mask, or a gradient that does not exist."""
     __tracebackhide__ = True
-    sides = (x.detach().cpu() if hasattr(x, "detach") else x for x in (actual, expected))
-    if not np.array_equal(*sides):
+    if not np.array_equal(on_host(actual), on_host(expected)):
         raise NotClose("it has no tolerance, so it must be equal to expected, and is not")
 
 

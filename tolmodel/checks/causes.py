@@ -262,10 +262,10 @@ class _Errors:
         # One rounding of a result of this size. Three such, or more, are an accumulator's.
         one = _ROUNDING * self.format.unit_roundoff
         if size <= 2.5 * one:
-            differing = share(_mean(self.error != 0))
+            differing = f" ({share(_mean(self.error != 0))} of the elements differ)" * self.on_grid
             yield Finding(
                 "extra_rounding",
-                f"errors stay near one ULP ({differing} of the elements differ), as when one side "
+                f"errors stay near one ULP{differing}, as when one side "
                 f"rounds an intermediate to {self.format} and the other does not. If both should "
                 "round alike, test for equality",
             )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tolmodel.describe import layout
-from tolmodel.formats import Array, array_format, as_float64
+from tolmodel.formats import Array, array_format, as_float64, check_dense, gather, on_host
 
 # The limits on averages stop narrowing long before this many elements.
 _SAMPLE = 2**17
@@ -19,8 +19,9 @@ _PIECE = 2**15
 def as_array(values: Any, argument: str) -> Any:
     """A torch tensor or a numpy array of floats, without a copy."""
     if hasattr(values, "detach"):
+        check_dense(values, argument)
         array = values.detach()
-    elif (array := np.asarray(values)).dtype.kind in "OSU":
+    elif (array := np.asarray(on_host(values))).dtype.kind in "OSU":
         raise TypeError(f"{argument} must be a tensor, an array or a number; got {values!r:.60}")
     elif not hasattr(values, "dtype") and array.dtype.kind in "iu":
         array = array.astype(np.float64)
@@ -99,7 +100,7 @@ def sample(*arrays: Any, size: int = _SAMPLE) -> list[Array]:
         return [as_float64(array).reshape(rows, columns) for array in arrays]
     height = min(rows, max(math.isqrt(size), size // columns))
     chosen = _chosen(rows, height)[:, None] * columns + _chosen(columns, size // height)
-    return [as_float64(array[np.unravel_index(chosen, shape)]) for array in arrays]
+    return [gather(array, np.unravel_index(chosen, shape)) for array in arrays]
 
 
 def _chosen(count: int, most: int) -> NDArray[np.int64]:

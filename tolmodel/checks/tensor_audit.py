@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe.layout import slabs
-from tolmodel.formats import Array, Format, array_format, as_float64, fp64
+from tolmodel.formats import Array, Format, array_format, as_float64, check_dense, fp64, on_host
 from tolmodel.model.analysis import GAIN
 from tolmodel.report.judgement import Audit
 from tolmodel.report.layout import share
@@ -86,8 +86,9 @@ def audit_tensor(atol: float, rtol: float, expected: Any, before: Any) -> Audit:
 
 def _read(values: Any, argument: str) -> tuple[Any, Format | None]:
     """The array, and its format unless it holds integers."""
+    check_dense(values, argument)
     if not hasattr(values, "dtype"):
-        given, values = values, np.asarray(values)
+        given, values = values, np.asarray(on_host(values))
         if values.dtype.kind not in "biufc":
             raise TypeError(f"{argument} must be a tensor, an array or numbers; got {given!r:.60}")
     if str(values.dtype).removeprefix("torch.").startswith(("int", "uint", "bool")):
@@ -101,7 +102,8 @@ def _survey(arrays: list[Any], atol: float, rtol: float, fmt: Format | None) -> 
     for expected, *before in _finite(arrays):
         size = np.abs(expected)
         errors = {"zeros": size, "sign": 2 * size}
-        errors["gain"] = np.abs(grid.round(expected * GAIN) - expected)
+        # A gain that only shows by overflowing is not one that the pair catches.
+        errors["gain"] = np.abs(grid.round((expected * GAIN).clip(-grid.max, grid.max)) - expected)
         if before:
             errors["unchanged"] = np.nan_to_num(np.abs(before[0] - expected), nan=np.inf)
             seen.change = max(seen.change, errors["unchanged"].max())
@@ -144,7 +146,9 @@ def _advice(fault: str, seen: _Extent) -> str:
     if at_one_ulp <= 0:
         return f"No pair can catch {fault} and allow a rounding: {_HOPELESS[fault]}."
     # Less half a percent, so that rounding to three digits cannot overshoot.
-    fix = f"An atol under {0.995 * excess:.3g}" if excess > 0 else "Only a smaller rtol"
+    # An excess as small as float64's own rounding is none.
+    real = excess > 2**10 * fp64.eps * at_one_ulp / (GAIN - 1)
+    fix = f"An atol under {0.995 * excess:.3g}" if real else "Only a smaller rtol"
     span = seen.high - seen.low
     why = {
         "zeros": f": the largest |expected| is {max(-seen.low, seen.high):.3g}",

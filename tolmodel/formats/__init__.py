@@ -1,6 +1,6 @@
 """What a number format is: spacing, rounding and names."""
 
-from tolmodel.formats.arrays import array_format, as_float64
+from tolmodel.formats.arrays import array_format, as_float64, check_dense, gather, on_host
 from tolmodel.formats.catalogue import FORMATS, as_format, bf16, fp16, fp32, fp64, tf32
 from tolmodel.formats.format import Array, Format, Rounding
 from tolmodel.formats.spacing import ulp, ulp_distance
@@ -14,9 +14,12 @@ __all__ = [
     "as_float64",
     "as_format",
     "bf16",
+    "check_dense",
     "fp16",
     "fp32",
     "fp64",
+    "gather",
+    "on_host",
     "tf32",
     "ulp",
     "ulp_distance",

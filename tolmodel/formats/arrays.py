@@ -1,5 +1,6 @@
 """Reading torch, numpy and JAX arrays without importing torch or JAX."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,30 @@ def as_float64(values: Any) -> Array:
     if hasattr(values, "detach"):
         values = values.detach().cpu().double().resolve_neg().numpy()
     return np.asarray(values, np.float64)
+
+
+def gather(values: Any, index: Any) -> Array:
+    """`values[index]` in float64. torch 2.4 cannot index fp8 by a list, but it can its bytes."""
+    if hasattr(values, "detach") and values.element_size() == 1:
+        return as_float64(values.view(sys.modules["torch"].uint8)[index].view(values.dtype))
+    return as_float64(values[index])
+
+
+def on_host(values: Any) -> Any:
+    """What numpy can read: torch's floats become float64, in lists too. Integers stay exact."""
+    if isinstance(values, list | tuple):
+        return [on_host(value) for value in values]
+    if not hasattr(values, "detach"):
+        return values
+    return as_float64(values) if values.is_floating_point() else values.detach().cpu().numpy()
+
+
+def check_dense(values: Any, argument: str) -> None:
+    """Refuse the torch tensors whose values cannot be read by slicing."""
+    if getattr(values, "is_meta", False):
+        raise ValueError(f"{argument} is a meta tensor, which has no values")
+    if hasattr(values, "detach") and (values.is_nested or str(values.layout) != "torch.strided"):
+        raise TypeError(f"{argument} is a sparse or nested tensor; pass a dense one")
 
 
 def array_format(values: Any, argument: str) -> Format:

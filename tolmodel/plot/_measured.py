@@ -92,7 +92,7 @@ def band(
             "mew": 0,
             "alpha": 0.6,
         }
-        ax.plot(*inside, **look, label=f"{name}: {size} elements,\n{verdict}")
+        ax.plot(*inside, **look, label=f"{name}: {size} element{'s' * (count != 1)},\n{verdict}")
     if (outside := errors.used(tol, *points) > 1).any():
         ax.plot(*points[:, outside], "x", color=canvas.RED, ms=4, label="outside the band")
     return canvas.finish(ax, canvas.title(tol.problem), "|expected|", "|actual - expected|")

@@ -112,7 +112,7 @@ def simulate(trace: Trace, hardware: str) -> Simulation:
         made, true = stressed.decisions, truth.decisions
         if (
             made.keys() == true.keys()
-            and all(torch.equal(made[k], true[k]) for k in made)
+            and all(made[k].shape == true[k].shape and (made[k] == true[k]).all() for k in made)
             and not trace.branches
         ):
             return
