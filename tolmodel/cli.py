@@ -55,6 +55,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
     function.__name__: function for function in (normal, uniform, lognormal, constant, blocked)
 } | {"dict": dict}
 _ARITHMETIC = {ast.Pow: operator.pow, ast.Mult: operator.mul, ast.Div: operator.truediv}
+# explain() prints these with commas. Elsewhere a comma parts the entries of a tuple.
+_COUNTS = ("n", "k", "m", "batch", "numel", "seq_len", "trials")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -111,6 +113,8 @@ def _parse(text: str, argument: str) -> Any:
     text = text.strip()
     if re.fullmatch(r"[A-Za-z][\w.-]*", text):
         return _word(text)
+    if argument in _COUNTS and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        return int(text.replace(",", ""))
     try:
         return _value(ast.parse(text, mode="eval").body)
     except (SyntaxError, ArithmeticError, RecursionError, MemoryError):

@@ -176,3 +176,36 @@ def test_empty_inputs_warn(shape):
 def test_bad_tensors_name_the_cause(op, description, cause):
     with pytest.raises(ValueError, match=cause):
         recommend(op, **description)
+
+
+@pytest.mark.parametrize("biases", [[1000.0] * 8, [0.0] * 62 + [1e3, 1e6]], ids=len)
+def test_an_accumulator_that_starts_at_the_bias_may_lose_the_terms(biases):
+    rng, k, bias = np.random.default_rng(0), 16384, np.float32(biases)
+    x, w = rng.random((len(bias) // 8, k), "f4") / k, rng.random((len(bias), k), "f4")
+    tol = recommend("linear", inputs=(x, w, bias), reference="exact")
+    terms = np.dstack([np.broadcast_to(bias, (len(x), len(w))), x[:, None] * w])
+    assert 0.01 < used(tol, np.cumsum(terms, -1)[..., -1], terms.sum(-1, np.float64)) <= 1
+
+
+def test_a_truncating_cast_is_caught_only_where_it_changes_the_result():
+    x = torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
+    assert "truncation" in recommend("sum", inputs=x.bfloat16(), reference="exact").caught
+    assert "truncation" in recommend("sum", inputs=x.round().bfloat16(), reference="exact").missed
+
+
+def test_an_index_is_explained():
+    tol = recommend("index_add", inputs=(torch.arange(64) % 4, torch.ones(64).half()))
+    assert "<int64 (64,)>" in tol.explain()
+    assert "index" in tol.docstring()
+
+
+def test_a_layer_with_no_bias_is_taken_as_it_is():
+    x, w = torch.ones(4, 8), torch.ones(2, 8)
+    assert recommend("linear", inputs=(x, w, None)) == recommend("linear", inputs=(x, w))
+
+
+def test_tensors_with_no_dense_values_are_named():
+    with pytest.raises(TypeError, match="sparse"):
+        recommend("sum", inputs=torch.eye(4).to_sparse())
+    with pytest.raises(ValueError, match="meta"):
+        recommend("sum", inputs=torch.eye(4, device="meta"))

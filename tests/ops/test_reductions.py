@@ -194,3 +194,11 @@ def test_the_cublas_flag_is_named_with_its_pair():
 def test_a_bad_description_names_its_cause(op, dtype, description, error, cause):
     with pytest.raises(error, match=cause):
         recommend(op, dtype, **description)
+
+
+def test_a_stalling_reference_is_named():
+    test = {"n": 4096, "inputs": uniform(0, 1), "accum_dtype": "bf16", "order": "tree"}
+    with pytest.warns(ToleranceWarning) as raised:
+        recommend("sum", "bf16", **test)
+    assert str(raised[0].message).startswith("The reference's")
+    assert not recommend("sum", "bf16", **test, reference={"order": "tree"}).warnings

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tolmodel.describe import values
-from tolmodel.formats import Array, Format, array_format
+from tolmodel.formats import Array, Format, array_format, check_dense
 
 
 class Distribution(ABC):
@@ -131,7 +131,7 @@ class Given:
     array: Any
 
     def __repr__(self) -> str:
-        return f"<{self.format} {self.shape}>"
+        return f"<{str(self.array.dtype).removeprefix('torch.')} {self.shape}>"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -149,6 +149,7 @@ def as_input(value: Any, argument: str) -> Input:
     if isinstance(value, Distribution | Given):
         return value
     if hasattr(value, "shape") and hasattr(value, "dtype"):
+        check_dense(value, argument)
         return Given(value.detach() if hasattr(value, "detach") else value)
     raise TypeError(
         f"{argument} must be tolmodel.normal(...), uniform(...), lognormal(...), constant(...), "
@@ -158,4 +159,6 @@ def as_input(value: Any, argument: str) -> Input:
 
 def as_inputs(value: Any, argument: str) -> tuple[Input, ...]:
     several = value if isinstance(value, tuple | list) else (value,)
+    if len(several) == 3 and several[2] is None:
+        several = several[:2]  # As in (x, layer.weight, layer.bias), for a layer with no bias.
     return tuple(as_input(one, argument) for one in several)

@@ -55,6 +55,11 @@ class Side:
         return [[view + cut for view in held] for cut in cuts]
 
     @property
+    def may_start_from_bias(self) -> bool:
+        """A stated order adds the bias last; an unknown one may load it into the accumulator."""
+        return False in self.bias_after_cast and self.kernel.order == "any"
+
+    @property
     def sum_is_result(self) -> bool:
         """Whether the last addition is the last rounding."""
         kernel = self.kernel
@@ -135,7 +140,7 @@ def outcome(sums: Sums, side: Side, *, backward_too: bool = False) -> Outcome:
         # Truncation's bias takes the sign of the running sum, which another order can turn round.
         if backward_too and any(level.rounding == "truncate" for level in plan):
             variants.append("reversed")
-        if False in side.bias_after_cast and kernel.order == "any" and not (plan and plan[0].core):
+        if side.may_start_from_bias:
             variants.append("from bias")
         runs += [sums.stages(plan, last_is_cast=is_cast, variant=variant) for variant in variants]
     errors = [sum((stage.error for stage in run), Error()) for run in runs]

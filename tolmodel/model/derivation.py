@@ -13,6 +13,14 @@ from tolmodel.model.plans import Level
 from tolmodel.model.sums import Stage, Sums
 
 _MODES = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
+# By whose accumulator it is that stalls.
+STALL_ADVICE = {
+    "kernel": "Accumulate in a wider format, add as a tree, or use fewer terms; if the kernel "
+    "already does, say so with accum_dtype or order.",
+    "reference": "Unless it is described, the reference has the kernel's accum_dtype and adds in "
+    "any order. Describe it, as in reference=dict(order='tree'), or compare with float64 and pass "
+    "reference='exact'.",
+}
 
 
 def derivation(comparison: Comparison, side: Side, other: Side | None, rate: float) -> list[Step]:
@@ -119,8 +127,18 @@ def _exceeded(values: Array, weight: Array, chance: float) -> float:
     return float(values[order[min(place, len(order) - 1)]])
 
 
-def stall_warning(outcome: Outcome, sums: Sums) -> str | None:
-    """A warning where an accumulator grows until an ordinary part is under half its ULP."""
+def stall_warning(comparison: Comparison) -> str | None:
+    if stall := _stall(comparison.actual, comparison.sums):
+        return f"The {stall}, so the pair must be very wide. {STALL_ADVICE['kernel']}"
+    if stall := _stall(comparison.expected, comparison.sums):
+        return (
+            f"The reference's {stall}, so the pair must be very wide. {STALL_ADVICE['reference']}"
+        )
+    return None
+
+
+def _stall(outcome: Outcome, sums: Sums) -> str | None:
+    """How an accumulator grows until an ordinary part is under half its ULP, if one does."""
     for stage in outcome.stages:
         level = stage.level
         if level.rounding == "stochastic" or level.span <= 2 * level.part:
@@ -131,9 +149,7 @@ def stall_warning(outcome: Outcome, sums: Sums) -> str | None:
         if float(level.format.spacing(1.05 * peak)) > 2 * part * sums.unit > 0:
             may = "can stall, if it adds in sequence" if level.unordered else "stalls"
             return (
-                f"The {level.format} accumulator {may}: near {peak:.3g} a term of "
-                f"{part * sums.unit:.3g} is under half an ULP and is lost, so the pair must be "
-                "very wide. Accumulate in a wider format, add as a tree, or use fewer terms; "
-                "if the kernel already does, say so with accum_dtype or order."
+                f"{level.format} accumulator {may}: near {peak:.3g} a term of "
+                f"{part * sums.unit:.3g} is under half an ULP and is lost"
             )
     return None

@@ -20,7 +20,7 @@ _DRAWS = 8
 
 
 def fault_laws(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledLaw]:
-    kernel, value = side.kernel, sums.value / side.divisor
+    kernel, value = side.kernel, sums.example / side.divisor
     z = 2 * sampling.noise(_DRAWS, 2**14, stream=7)
     z = np.take(z, np.arange(len(value)), axis=1, mode="wrap")
     weight = sums.weight * np.exp(-3 * z * z / 8)

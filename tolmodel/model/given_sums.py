@@ -21,12 +21,13 @@ from tolmodel.model.row_features import Features, Probe
 from tolmodel.model.sums import Stage, Sums, View
 
 
-def probe_of(plan: Plan) -> Probe | None:
+def probe_of(plan: Plan, *, from_bias: bool = False) -> Probe | None:
     """What must be measured on the terms to know the bias of the plan's innermost level."""
     if not plan or plan[0].stores or plan[0].rounding == "stochastic":
         return None
     level = plan[0]
-    return Probe(level.core.aligned if level.core else level.format, level.span, bool(level.core))
+    fmt = level.core.aligned if level.core else level.format
+    return Probe(fmt, level.span, bool(level.core), from_bias)
 
 
 class GivenSums(Sums):
@@ -42,14 +43,10 @@ class GivenSums(Sums):
         features: Features,
         probes: Sequence[Probe],
         shifts: Sequence[OperandShifts] = (),
+        example: Array | None = None,
     ) -> None:
-        self.n, self.unit, self.weight, self.value, self.magnitude = (
-            n,
-            unit,
-            weight,
-            value,
-            magnitude,
-        )
+        self.n, self.unit, self.weight = n, unit, weight
+        self.value, self._example, self.magnitude = value, example, magnitude
         self._bias, self._rows, self._shifts = bias, features, shifts
         self._coherence = dict(zip(probes, features.coherence, strict=True))
         self.total, self.squares = features.total, features.root**2
@@ -61,16 +58,21 @@ class GivenSums(Sums):
         # Terms within a few ULPs of 16-bit formats of one another.
         self.alike = features.steadiness > 2**5 * math.sqrt(n)
 
+    @property
+    def example(self) -> Array:
+        return self.value if self._example is None else self._example
+
     def edge(self, kernel: Kernel) -> Any:
         return 1.0
 
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
         stages: list[Stage] = []
+        probe = probe_of(plan, from_bias=variant == "from bias")
         for level, _, roundings in reversed(list(groups_by_level(plan, self.n))):
             count = roundings - (last_is_cast and level is plan[-1])
             start = self._bias if variant == "from bias" and not stages else 0.0
             error, peak = self._level(level, roundings, count, start)
-            if not stages and (probe := probe_of(plan)) in self._coherence and count:
+            if not stages and probe in self._coherence and count:
                 reach = np.maximum(self._rows.reach(self.n, probe.span), self._floor(level)) + start
                 bias = self._coherence[probe] * self.n * probe.format.unit_roundoff * reach
                 error += Error(doubt=np.minimum(bias, math.sqrt(self.n) * self._rows.root))

@@ -33,6 +33,8 @@ class Probe(NamedTuple):
     format: Format
     span: int
     cut: bool
+    # Whether the sums begin at the op's bias, which can swamp terms that their own sum would not.
+    from_bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class Features:
         return self.total * share + self.scatter * math.sqrt(share) + ordered
 
 
-def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple[Array, Features]:
+def measure(
+    read: Reader, n: int, probes: Sequence[Probe], unit: float, bias: Any = 0.0
+) -> tuple[Array, Features]:
     """The signed sums and the features of rows of n terms, which `read` gives in `unit`s."""
     if n <= _SHORT:
         return _measure_short(read(0, n), len(probes))
@@ -125,7 +129,10 @@ def measure(read: Reader, n: int, probes: Sequence[Probe], unit: float) -> tuple
     noise = np.minimum(scatter, np.sqrt(np.einsum("ij,ij->i", uneven, uneven)))
     steadiness = np.abs(total) / (noise + 1e-18 * np.abs(total) + 1e-300)
     plain = Features(np.abs(total), np.sqrt(squares), scatter, wander, clumping, steadiness)
-    coherence = [_coherence(segments, n, plain, probe, unit) for probe in probes]
+    coherence = [
+        _coherence(segments, n, plain, probe, unit, np.abs(bias) * probe.from_bias)
+        for probe in probes
+    ]
     return total, Features.from_columns([*plain.columns(), *coherence])
 
 
@@ -164,10 +171,10 @@ def _measure_short(terms: Array, probes: int) -> tuple[Array, Features]:
 
 
 def _coherence(
-    segments: Callable[[], Any], n: int, rows: Features, probe: Probe, unit: float
+    segments: Callable[[], Any], n: int, rows: Features, probe: Probe, unit: float, start: Any
 ) -> Array:
     """Round the terms onto the two coarsest grids that their sums reach, and add up the errors."""
-    reach = np.maximum(rows.reach(n, probe.span), probe.format.smallest_normal / unit)
+    reach = np.maximum(rows.reach(n, probe.span), probe.format.smallest_normal / unit) + start
     top, bias = probe.format.spacing(reach * unit) / unit, np.zeros(len(reach))
     # Sorted terms can err one way in one stretch and the other way in the next.
     stretch = max(min(n, _SEGMENT) // 16, min(n, 64))

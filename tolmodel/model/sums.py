@@ -51,6 +51,11 @@ class Sums(ABC):
     # Whether the terms are so alike that they all round the same way.
     alike: Any
 
+    @property
+    def example(self) -> Array:
+        """A result of each scenario with all its bits, where `value` may be only a bound."""
+        return self.value
+
     @abstractmethod
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
         """Each level's error, innermost first.

@@ -8,9 +8,9 @@ import numpy as np
 
 from tolmodel.describe import layout
 from tolmodel.formats import Array
+from tolmodel.model.comparison import Side
 from tolmodel.model.given_sums import GivenSums, probe_of
 from tolmodel.model.operand_shifts import OperandShifts
-from tolmodel.model.plans import Plan
 from tolmodel.model.row_features import Features, Reader, measure
 
 # A kind is an eighth of a binade of the result and half a binade of the terms' size, read from
@@ -28,12 +28,16 @@ class Survey:
     Each kind keeps the largest of every feature and the lowest result, so merging is safe.
     """
 
-    def __init__(
-        self, n: int, unit: float, plans: Sequence[Plan], elements: int, divisor: int = 1
-    ) -> None:
-        self.n, self.unit, self._elements, self._divisor = n, unit, elements, divisor
-        self._probes = list(dict.fromkeys(probe for plan in plans if (probe := probe_of(plan))))
-        self._counts = np.zeros(_VALUES * _ROOTS)
+    def __init__(self, n: int, unit: float, sides: Sequence[Side], elements: int) -> None:
+        self.n, self.unit, self._elements, self._divisor = n, unit, elements, sides[0].divisor
+        probes = (
+            probe_of(plan, from_bias=from_bias)
+            for side in sides
+            for plan in side.plans(n)
+            for from_bias in (False, side.may_start_from_bias)
+        )
+        self._probes = list(dict.fromkeys(filter(None, probes)))
+        self._counts, self._examples = np.zeros((2, _VALUES * _ROOTS))
         self._maxima: dict[int, Any] = {}
         self._magnitude = 0.0
         self._pooled: Array | None = None
@@ -42,8 +46,8 @@ class Survey:
         total, features = self.measure(read)
         self.add(total, features)
 
-    def measure(self, read: Reader) -> tuple[Array, Features]:
-        return measure(read, self.n, self._probes, self.unit)
+    def measure(self, read: Reader, bias: Any = 0.0) -> tuple[Array, Features]:
+        return measure(read, self.n, self._probes, self.unit, bias)
 
     def add(self, value: Array, features: Features, bias: Any = 0.0) -> None:
         """Results and their features, which broadcast against them."""
@@ -54,6 +58,7 @@ class Survey:
         self._magnitude += float(size.sum())
         key = _key(size / self._divisor, _VALUE_SHIFT) * _ROOTS + _key(columns[2], _ROOT_SHIFT)
         np.add.at(self._counts, key.ravel(), 1.0)
+        self._examples[key] = size
         for i, column in enumerate(columns):
             if np.any(column):
                 if i not in self._maxima:
@@ -71,8 +76,11 @@ class Survey:
         squares = np.square(left) @ np.square(right).swapaxes(1, 2)
         budget = max(int(_DETAILED_TERMS / self.n * total.size / self._elements), 4)
         chosen = _chosen(left, right, total, squares, budget)
+        biases = np.broadcast_to(bias, total.shape)
+        if any(probe.from_bias for probe in self._probes):
+            chosen = np.union1d(chosen, _swamped(biases, squares))
         found = [
-            self._measure_products(left, right, np.unravel_index(chosen[some], total.shape))
+            self._measure_products(left, right, biases, chosen[some])
             for some in layout.pieces(chosen.shape, layout.PIECE // self.n)
         ]
         columns = [np.concatenate(column) for column in zip(*found, strict=True)]
@@ -90,15 +98,15 @@ class Survey:
         ]
         self._pooled = np.maximum(worst, 0 if self._pooled is None else self._pooled)
         for piece in layout.pieces(total.shape, layout.PIECE // 8):
-            added = np.broadcast_to(bias, total.shape)[piece] if np.ndim(bias) else bias
+            added = biases[piece] if np.ndim(bias) else bias
             size = np.abs(total[piece])
             value = np.abs(total[piece] + added) if np.ndim(bias) else size
             self._record(value, [np.abs(added), size, np.sqrt(squares[piece])])
 
-    def _measure_products(self, left: Array, right: Array, places: tuple[Any, ...]) -> list[Array]:
-        batch, row, column = places
+    def _measure_products(self, left: Array, right: Array, biases: Array, flat: Any) -> list[Array]:
+        batch, row, column = places = np.unravel_index(flat, biases.shape)
         terms = left[batch, row] * right[batch, column]
-        return self.measure(lambda start, stop: terms[:, start:stop])[1].columns()
+        return self.measure(lambda start, stop: terms[:, start:stop], biases[places])[1].columns()
 
     def sums(self, shifts: Sequence[OperandShifts] = ()) -> GivenSums:
         kinds = np.flatnonzero(self._counts)
@@ -120,6 +128,7 @@ class Survey:
             self.unit,
             weight=count / count.sum(),
             value=lowest,
+            example=self._examples[kinds],
             magnitude=self._magnitude / count.sum(),
             bias=bias,
             features=Features.from_columns(columns),
@@ -143,6 +152,13 @@ def _chosen(left: Array, right: Array, total: Array, squares: Array, budget: int
     for (batch, row), (other, column) in product(_odd_rows(left), _odd_rows(right)):
         extreme += [np.ravel_multi_index((b, row, column), total.shape) for b in (batch, other)]
     return np.unique(np.concatenate([spread, extreme]))
+
+
+def _swamped(biases: Array, squares: Array) -> Any:
+    """Flat indices of one element for each binade by which a bias exceeds its terms."""
+    (larger,) = np.nonzero((np.square(biases) > squares).ravel() & (squares.ravel() > 0))
+    binades = np.frexp(biases.flat[larger] / np.sqrt(squares.flat[larger]))[1]
+    return larger[np.unique(binades, return_index=True)[1]]
 
 
 def _odd_rows(operand: Array) -> list[tuple[int, int]]:

@@ -35,9 +35,10 @@ def _padding(value: Any, argument: str) -> Any:
 
 
 def _for_each_axis(value: Any, axes: int, argument: str) -> tuple[int, ...]:
-    if isinstance(value, tuple) and len(value) != axes:
-        raise ValueError(f"{argument}={value} needs one entry for each of the {axes} axes")
-    return value if isinstance(value, tuple) else (value,) * axes
+    entries = value if isinstance(value, tuple) else (value,)
+    if len(entries) not in (1, axes):
+        raise ValueError(f"{argument}={value} needs one entry, or one for each of the {axes} axes")
+    return entries * (axes // len(entries))
 
 
 class Conv(Product):

@@ -14,6 +14,7 @@ from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64
 from tolmodel.model.analysis import Alternative, Analysis
+from tolmodel.model.derivation import STALL_ADVICE
 from tolmodel.model.law import SampledLaw
 from tolmodel.model.layers.faults import fault_laws
 from tolmodel.model.layers.outputs import Piece, summarise
@@ -28,17 +29,9 @@ _ROUNDINGS = (
     "intermediate."
 )
 _STALLS = {
-    "kernel": (
-        "The accumulator can stall: it loses a tenth or more of a row's sum, so the pair must be "
-        "very wide. Accumulate in a wider format, or add as a tree; if the kernel already does, "
-        "say so with accum_dtype or order."
-    ),
-    "reference": (
-        "The reference's accumulator can stall, though the kernel's does not, so the pair must be "
-        "very wide. Unless it is described, the reference has the kernel's accum_dtype and adds in "
-        "any order. Describe it, as in reference=dict(order='tree'), or compare with float64 and "
-        "pass reference='exact'."
-    ),
+    side: f"The {side}'s accumulator can stall: it loses a tenth or more of a row's sum, so the "
+    f"pair must be very wide. {advice}"
+    for side, advice in STALL_ADVICE.items()
 }
 
 

@@ -83,7 +83,7 @@ class Reduction(Op):
         _check_overflow(problem, longest)
         laws = [comparison.law for comparison in comparisons]
         magnitude = self.mean_magnitude(problem, [law.mean_magnitude for law in laws], shares)
-        stalls = (stall_warning(one, longest.sums) for one in (longest.actual, longest.expected))
+        stall = stall_warning(longest)
         # Scenarios for distributions are large and quick to make again; a survey is neither.
         kept = parts if problem.has_tensors else None
         return Analysis(
@@ -92,7 +92,7 @@ class Reduction(Op):
             steps=tuple(derivation(longest, side, other, problem.element_rate)),
             faults=partial(self._faults, problem, kept),
             assumptions=tuple(self.assumptions(problem, side)),
-            warnings=tuple(dict.fromkeys(filter(None, stalls))),
+            warnings=(stall,) if stall else (),
             alternatives=tuple(self.alternatives(problem, side)),
             figures=self.figures(problem, longest),
         )

@@ -32,8 +32,7 @@ class Tensors:
         self.shifts = [OperandShifts({(a[i], b[i]) for a, b in pairs}) for i in range(count)]
 
     def survey(self, n: int, elements: int) -> Survey:
-        plans = [plan for side in self._sides for plan in side.plans(n)]
-        return Survey(n, self.unit, plans, elements, self._sides[0].divisor)
+        return Survey(n, self.unit, self._sides, elements)
 
     def read(self, operand: int, piece: Any) -> Array:
         """A piece of an operand, whose last axis is the one that is reduced."""

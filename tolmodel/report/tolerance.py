@@ -84,7 +84,8 @@ class Tolerance:
     @cached_property
     def warnings(self) -> tuple[str, ...]:
         """Why the test around this pair is weak, and what to change."""
-        if not faults.zeros_pass(self.analysis, self.problem.numel, *self):
+        numel = self.problem.numel
+        if not numel or not faults.zeros_pass(self.analysis, numel, *self):
             return self.analysis.warnings
         return (
             *self.analysis.warnings,
