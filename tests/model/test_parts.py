@@ -8,6 +8,7 @@ from scipy import stats
 from tolmodel import bf16, blocked, fp16, fp32, lognormal, normal, uniform
 from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation
+from tolmodel.model import paths
 from tolmodel.model.additions import GridErrors
 from tolmodel.model.cumulants import Error, Tail
 from tolmodel.model.equal_terms import constant_errors
@@ -101,3 +102,11 @@ def test_the_fit_finds_a_known_pair():
 
 def test_rounding_up_never_goes_down():
     assert [round_up(x) for x in (0.125, 2**-7, 0.0, 999.01)] == [0.125, 0.00782, 0.0, 1000.0]
+
+
+def test_the_shapes_of_like_groups_do_not_hang_on_the_last_bits():
+    running = np.tril(np.ones((4, 4)))
+    form, total = np.kron(np.eye(4), running.T @ running), np.full(16, 0.25)
+    noise = 1e-15 * np.random.default_rng(0).standard_normal(form.shape)
+    moved = paths._shapes(form + noise + noise.T, total)[0]
+    np.testing.assert_allclose(moved, paths._shapes(form, total)[0], atol=1e-5)

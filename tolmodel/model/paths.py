@@ -97,6 +97,8 @@ def weighted_paths(sums: PartialSums, n: int, plans: list[Plan]) -> Paths:
 def _shapes(form: Array, total: Array) -> tuple[Array, Array]:
     """An orthonormal basis that starts with the total, then the shapes of the paths with none."""
     others = np.linalg.qr(total[:, None], mode="complete")[0][:, 1:]
+    # Like groups have equal eigenvalues, whose vectors each BLAS would pick in its own way.
+    form = form + np.diag(np.linspace(0, 1e-6 * (form.max() or 1), len(total)))
     strengths, vectors = np.linalg.eigh(others.T @ form @ others)
     strengths, vectors = np.maximum(strengths[::-1], 0), others @ vectors[:, ::-1]
     # An eigenvector's sign is arbitrary. Fixing it keeps pairs the same on every machine.
