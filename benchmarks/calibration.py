@@ -1,4 +1,4 @@
-"""Safety and slack of the reductions and products, against bit-exact runs.
+"""Safety and slack of the reductions and products, against bit-exact runs and real kernels.
 
     python -m benchmarks.calibration [GROUP ...] [--terms 4e7] [--verbose]
 
@@ -10,6 +10,7 @@ band over the narrowest that would have met the same rate on the same runs.
 import argparse
 import sys
 import warnings
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -17,6 +18,7 @@ from scipy.stats import binom
 from tqdm import tqdm
 
 import tolmodel
+from benchmarks import real_kernels
 from benchmarks.simulation import failures, narrowest_band, simulate
 from tolmodel import blocked, constant, lognormal, normal, uniform
 from tolmodel.model.fit import rtol_floor
@@ -109,17 +111,19 @@ GROUPS = {
     "biased": biased_cells,
     "heavy": heavy_cells,
     "products": product_cells,
+    "real-described": partial(real_kernels.cells, described=True),
+    "real-defaults": partial(real_kernels.cells, described=False),
     "deep": deep_cells,
 }
 
 
-def measure(op, dtype, arguments, terms, deep):
+def measure(op, dtype, arguments, run=simulate, *, terms, deep):
     """(failures over those promised, unsafe, slack, band over the largest error)."""
-    n = arguments.get("k") or arguments["n"]
+    n = arguments.get("k") or arguments.get("n") or 4 * arguments["in_channels"]
     elements = 10**8 if deep else int(np.clip(terms / n, 200, 10**6))
     rate = 1e-6 if deep else min(max(_FAILURES / elements, 1e-4), 0.05)
     tol = tolmodel.recommend(op, dtype, numel=1, flake_rate=rate, **arguments)
-    expected, error = simulate(tol.problem, elements)
+    expected, error = run(tol.problem, elements)
     failed, mean = failures(tol, expected, error), np.abs(expected).mean()
     band, floor = tol.atol + tol.rtol * mean, rtol_floor(tol.problem)[0]
     slack = band / narrowest_band(expected, error, rate, floor)
@@ -141,9 +145,10 @@ def main():
     for name in options.groups:
         rows = []
         for cell in tqdm(list(GROUPS[name]()), name, disable=None, leave=False):
-            rows.append(row := measure(*cell, options.terms, name == "deep"))
+            rows.append(row := measure(*cell, terms=options.terms, deep=name == "deep"))
             if options.verbose or row[1]:
-                print(f"{'UNSAFE' * int(row[1]):6} {row[0]:.2f} {row[2]:.2f} {row[3]:.2f}", *cell)
+                figures = f"{row[0]:.2f} {row[2]:.2f} {row[3]:.2f}"
+                print(f"{'UNSAFE' * int(row[1]):6} {figures}", *cell[:3])
         share, unsafe, slack, over = np.array(rows).T
         unsafe_cells += int(unsafe.sum())
         figures = (share.max(), np.median(slack), slack.max(), over.max())
