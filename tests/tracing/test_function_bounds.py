@@ -204,3 +204,34 @@ def test_grid_sample_is_continuous(mode):
     tol = recommend_for(fn, x, grid, reference="exact")
     assert 0.04 < used(fn(x, grid), fn(x.double(), grid.double()), *tol) <= 1
     assert not tol.warnings
+
+
+@pytest.mark.parametrize("fn", [F.silu, F.mish])
+def test_a_saturating_gradient_carries_over_to_other_draws(fn):
+    x, other = torch.randn(2, 16384) * 8
+    tols, upstream = tolerances(fn, [x], reference="exact", hardware="cpu")
+    eager, exact = (results(fn, [other], upstream, dtype) for dtype in (x.dtype, torch.float64))
+    assert 0.1 < used(eager[1], exact[1], *tols[1]) <= 1
+    assert not tols[1].warnings
+
+
+def test_channels_last_group_norm_loses_digits_to_its_mean():
+    fn = partial(F.group_norm, num_groups=8)
+    x = (torch.randn(2, 32, 64, 64).half() + 10).contiguous(memory_format=torch.channels_last)
+    tol = recommend_for(fn, x, reference="exact")
+    assert 0.02 < used(fn(x), fn(x.double()), *tol) <= 1
+    assert not tol.warnings
+    assert recommend_for(fn, x.contiguous(), reference="exact").rtol < tol.rtol / 3
+
+
+@pytest.mark.parametrize("dtype", [bf16, torch.float32], ids=str)
+def test_a_finite_mask_leaves_atol_small(dtype):
+    x, mask = torch.randn(64, 64).to(dtype), torch.rand(64, 64) < 0.3
+    tol = recommend_for(lambda x: x.masked_fill(mask, -1e9).log_softmax(-1), x)
+    assert tol.atol < 100 * torch.finfo(dtype).eps
+
+
+def test_a_gradient_of_zero_gets_no_huge_rtol():
+    x = torch.randn(64, 64).to(bf16)
+    found = recommend_for(partial(F.softmax, dim=-1), x, grad_outputs=x * 0 + 1, reference="exact")
+    assert found.gradients[0].rtol < 0.01

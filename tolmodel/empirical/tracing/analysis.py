@@ -13,6 +13,7 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.cumulants import Error
+from tolmodel.model.fit import Fit, fit
 from tolmodel.model.law import Cast, ScenarioLaw
 from tolmodel.model.output_faults import output_faults
 from tolmodel.model.spread import independent_elements, power_of_two, spread
@@ -26,18 +27,43 @@ _SURPRISE = 1e-4
 _LEFT_OUT = 2.0**-8
 
 
-def analyse(problem: Problem, one: Evidence, simulation: Simulation, name: str) -> Analysis:
-    out, history, runs, numel = (
-        problem.kernel.out_dtype,
-        one.history,
-        simulation.runs,
-        problem.numel,
-    )
+def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Analysis, Fit]:
+    """The law and the pair, which cover the eager run even where the simulation does not."""
+    name, runs = problem.stated["op"], simulation.runs
     magnitude = _checked_magnitude(problem, one, name)
-    deviation = one.squares.div_(runs).sqrt_().div_(one.gain)
-    independent = independent_elements(np.stack(one.samples), numel)
-    stray = _stray(problem, one, runs, independent, name) if problem["covers_eager"] else 0.0
+    one.squares.div_(runs).sqrt_().div_(one.gain)  # From here on they are deviations.
+    independent = independent_elements(np.stack(one.samples), problem.numel)
+    largest, surprising = 0.0, False
+    if problem["covers_eager"]:
+        largest, surprising = _stray(problem, one, runs, independent, name)
 
+    def solved(stray: float) -> tuple[Analysis, Fit]:
+        analysis = _analyse(problem, one, simulation, magnitude, independent, stray)
+        return analysis, fit(problem, analysis)
+
+    analysis, pair = solved(largest * surprising)
+    if largest and not surprising and problem.flake_rate <= _SURPRISE and _eager_fails(one, pair):
+        return solved(largest)
+    return analysis, pair
+
+
+def _eager_fails(one: Evidence, pair: Fit) -> bool:
+    return any(
+        (error.abs_() > pair.atol + pair.rtol * exact.abs()).any()
+        for error, exact in one.errors(one.eager, one.exact)
+    )
+
+
+def _analyse(
+    problem: Problem,
+    one: Evidence,
+    simulation: Simulation,
+    magnitude: float,
+    independent: float,
+    stray: float,
+) -> Analysis:
+    out, numel = problem.kernel.out_dtype, problem.numel
+    history, deviation, runs = one.history, one.squares, simulation.runs
     # The mean square of uniform errors varies 2.5 times less than that of normal ones.
     bounded = one.roundings <= _FEW_ROUNDINGS
     count = max(one.roundings, 1)
@@ -142,8 +168,10 @@ def _checked_magnitude(problem: Problem, one: Evidence, name: str) -> float:
     return total / problem.numel
 
 
-def _stray(problem: Problem, one: Evidence, runs: int, independent: float, name: str) -> float:
-    """Eager torch's largest error if the simulation cannot account for it, as after a stall."""
+def _stray(
+    problem: Problem, one: Evidence, runs: int, independent: float, name: str
+) -> tuple[float, bool]:
+    """Eager torch's largest error, and whether the simulation fails to explain its errors."""
     out = problem.kernel.out_dtype
     limit = -stdtrit(runs, _SURPRISE / 2 / problem.numel)
     largest = energy = 0.0
@@ -164,7 +192,7 @@ def _stray(problem: Problem, one: Evidence, runs: int, independent: float, name:
     expected = float(torch.linalg.vector_norm(one.squares)) ** 2
     # A few large deviations may make up most of that, so the count of elements is not trusted far.
     count = min(independent, 4)
-    return largest * (outlier or energy > expected * fdtri(count, count * runs, 1 - _SURPRISE))
+    return largest, outlier or energy > expected * fdtri(count, count * runs, 1 - _SURPRISE)
 
 
 def _reference_errs(problem: Problem, one: Evidence) -> bool:

@@ -44,6 +44,21 @@ def cancelling(at: Context, a: Arguments, out: Tensor, least: float = 0.0) -> No
     at.noise.add(out, lambda _, x: x.abs() * size, first)
 
 
+def saturating(at: Context, a: Arguments, out: Tensor) -> None:
+    """The slope of x * s(x) holds x * (1 - s), which errs by x roundings until s rounds to 1."""
+    cancelling(at, a, out)
+    digits, size = -math.log(at.node.wide.unit_roundoff), 2 * one_rounding(at)
+
+    def lever(x: Tensor) -> Tensor:
+        if a.get("approximate") != "tanh":
+            return x.clamp(0, digits) * (at.node.name != "gelu_backward")
+        # Here s is a tanh of 0.8 x + 0.036 x^3, on both sides, and its slope comes in too.
+        x = x.abs().clamp_(max=(digits / 0.036) ** (1 / 3))
+        return x * (0.8 + 3 * 0.036 * x * x)
+
+    at.noise.add(out, lambda _, g, x: g.abs() * lever(x) * size, a["grad_output"], a["self"])
+
+
 def scaled_operand(at: Context, a: Arguments, out: Tensor) -> None:
     """`self + alpha * other`, whose product may be rounded before the sum."""
     other = a["self" if at.node.name == "rsub" else "other"]

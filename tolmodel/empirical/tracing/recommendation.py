@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import build_kernel, build_reference
 from tolmodel.describe.problem import Problem
-from tolmodel.empirical.tracing.analysis import analyse, jump_warning
+from tolmodel.empirical.tracing.analysis import jump_warning, solve
 from tolmodel.empirical.tracing.graph import View, widened
 from tolmodel.empirical.tracing.program import Key, Program
 from tolmodel.empirical.tracing.simulation import simulate
@@ -50,8 +50,8 @@ def recommend(
     found: dict[Key | None, Tolerance] = {}
     for key, problem in problems.items():
         one = simulation.outputs.pop(key, None)
-        analysis = analyse(problem, one, simulation, problem.stated["op"]) if one else _NOTHING
-        found[key] = Tolerance(problem, analysis, fit(problem, analysis))
+        solved = solve(problem, one, simulation) if one else (_NOTHING, fit(problem, _NOTHING))
+        found[key] = Tolerance(problem, *solved)
 
     warnings = [warning for tol in found.values() for warning in tol.analysis.warnings]
     warnings += [

@@ -94,9 +94,9 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     **_each("pow rsqrt", Rule("pointwise", ulps=1, steps=1)),
     **_each("nll_loss_backward nll_loss2d_backward mse_loss_backward", Rule("pointwise", steps=1)),
     # These subtract inside, so their error follows their operands rather than their result.
+    **_each("gelu softplus_backward addcmul lerp", Rule("pointwise", layers.cancelling, ulps=1)),
     **_each(
-        """gelu gelu_backward silu_backward mish_backward softplus_backward addcmul lerp""",
-        Rule("pointwise", layers.cancelling, ulps=1),
+        "gelu_backward silu_backward mish_backward", Rule("pointwise", layers.saturating, ulps=1)
     ),
     "addcdiv": Rule("pointwise", layers.cancelling, ulps=1, divisor="tensor2"),
     **_each(

@@ -82,6 +82,24 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
     return (wide * factor.view(shape) + shift.view(shape)).to(x.dtype), mean, scale
 
 
+def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
+    """The CPU kernel for channels-last inputs takes the variance as E[x^2] - E[x]^2."""
+    batch, channels, places, groups, eps = sizes
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = wide.reshape(batch, groups, channels // groups, places)
+    if x.is_contiguous():
+        variance, mean = _moments(wide, (2, 3), correction=0, keepdim=True)
+    else:
+        mean = wide.mean((2, 3), keepdim=True)
+        variance = (wide.square().mean((2, 3), keepdim=True) - mean.square()).clamp_min(0)
+    scale = (variance + eps).rsqrt()
+    factor = scale if weight is None else scale * weight.view(groups, -1, 1)
+    shift = -mean * factor if bias is None else bias.view(groups, -1, 1) - mean * factor
+    stored = (weight if weight is not None else x).dtype
+    saved = (t.reshape(batch, groups).to(stored) for t in (mean, scale))
+    return (wide * factor + shift).to(x.dtype).reshape(x.shape), *saved
+
+
 def _fake_quantize(x: Tensor, scale: Any, zero: Any, *limits: int) -> Any:
     *axis, low, high = limits
     if axis:
@@ -173,6 +191,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
     "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
     "_scaled_mm": _scaled_mm,
+    "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _cudnn_batch_norm,
     "miopen_batch_norm": _cudnn_batch_norm,
