@@ -12,7 +12,7 @@ import numpy as np
 
 import tolmodel
 from tolmodel import blocked, lognormal, normal, uniform
-from tolmodel.model import paths, random_sums
+from tolmodel.model import paths
 from tolmodel.ops import OPS
 
 NARROW = {"accum_dtype": "bf16", "reference": "exact"}
@@ -40,11 +40,7 @@ def main():
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     tols = [tolmodel.recommend(op, dtype, **description) for op, dtype, description in CELLS]
     many, shares = 32 * paths.SCENARIOS, []
-    paths._draws.cache_clear()
-    with (
-        mock.patch.object(paths, "SCENARIOS", many),
-        mock.patch.object(random_sums, "SCENARIOS", many),
-    ):
+    with mock.patch.object(paths, "SCENARIOS", many):
         for tol, cell in zip(tols, CELLS, strict=True):
             law = OPS[tol.problem.op].analyse(tol.problem).law
             shares.append(law.failure_rate(*tol) / tol.problem.element_rate)

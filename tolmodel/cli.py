@@ -33,7 +33,8 @@ examples:
 
 exit status: 0, or 1 for a flaky pair or a failed verification, or 2 for bad usage"""
 _HELP = {
-    "dtype": "format of the inputs (bf16, fp16, fp32, e4m3, ...); for a cast, the one rounded to",
+    "dtype": "format of the inputs (bf16, fp16, fp32, e4m3, ...); for a cast, the one rounded to; "
+    "for a product, also one for each operand: e4m3,e5m2",
     "inputs": 'normal(0,1) by default, "uniform(0,100)", "lognormal(0,1)" or "constant(0.1)"; '
     "one for all operands, or one each",
     "numel": "elements that the assertion compares (default 2**20)",

@@ -85,3 +85,9 @@ def test_bad_arguments(product):
         diagnose(expected[:0], expected[:0], tol)
     with pytest.raises(TypeError, match="tol must be"):
         diagnose(expected, expected, 0.1)
+
+
+def test_a_quantiser_of_small_integers_is_noise():
+    x = torch.arange(-8.0, 9).repeat(64, 16)
+    tol = recommend("quantize", "e4m3", inputs=x, reference="exact")
+    assert diagnose((x * 56).to(torch.float8_e4m3fn).float() / 56, x, tol).verdict == "noise"

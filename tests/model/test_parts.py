@@ -13,7 +13,7 @@ from tolmodel.model.additions import GridErrors
 from tolmodel.model.cumulants import Error, Tail
 from tolmodel.model.equal_terms import constant_errors
 from tolmodel.model.fit import narrowest_pair, round_up
-from tolmodel.model.law import ScenarioLaw
+from tolmodel.model.law import Cast, ScenarioLaw
 from tolmodel.model.partial_sums import PartialSums
 from tolmodel.model.paths import weighted_paths
 from tolmodel.model.plans import groups_by_level, plans
@@ -110,3 +110,9 @@ def test_the_shapes_of_like_groups_do_not_hang_on_the_last_bits():
     noise = 1e-15 * np.random.default_rng(0).standard_normal(form.shape)
     moved = paths._shapes(form + noise + noise.T, total)[0]
     np.testing.assert_allclose(moved, paths._shapes(form, total)[0], atol=1e-5)
+
+
+def test_a_result_just_below_a_power_of_two_passes_one_ulp():
+    error = Error(variance=1e-10).map(lambda x: np.full(1, x))
+    law = ScenarioLaw(np.ones(1), np.array([64 - 1e-6]), error, Cast(bf16), Cast(bf16))
+    assert law.failure_rate(0, bf16.eps) < 1e-20

@@ -209,3 +209,8 @@ def test_tensors_with_no_dense_values_are_named():
         recommend("sum", inputs=torch.eye(4).to_sparse())
     with pytest.raises(ValueError, match="meta"):
         recommend("sum", inputs=torch.eye(4, device="meta"))
+
+
+def test_a_pair_for_fp8_tensors_pickles():
+    tol = recommend("sum", inputs=torch.ones(4, 8).to(torch.float8_e4m3fn), out_dtype="bf16")
+    assert pickle.loads(pickle.dumps(tol)) == tol

@@ -1,5 +1,7 @@
 """Described reductions against bit-exact runs, and undescribed ones against real kernels."""
 
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import tolmodel
+from benchmarks import far_tail
 from benchmarks.simulation import failures, narrowest_band, simulate
 from tolmodel import (
     NoUsefulTolerance,
@@ -153,6 +156,38 @@ def test_short_prefixes_cross_zero_though_the_whole_sum_does_not():
     actual, exact = np.cumsum(x, 1), np.cumsum(x, 1, dtype=np.float64)
     assert used(recommend("cumsum", "fp32", numel=x.size, **description), actual, exact) <= 1
     assert used(recommend("sum", "fp32", numel=2000, **description), actual, exact) > 1
+
+
+@pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
+@pytest.mark.parametrize("op", ["cumsum", "index_add"])
+@pytest.mark.parametrize(
+    ("dtype", "n", "inputs"),
+    [("f2", 3001, normal(1 / 3, 0.03)), ("f2", 3001, constant(1 / 3)), ("f4", 1000, constant(0.3))],
+    ids=str,
+)
+def test_every_shorter_sum_passes_though_the_bias_changes_sign(op, dtype, n, inputs):
+    x = inputs.sample((20, n), np.random.default_rng(0)).astype(dtype)
+    kernel = {"accum_dtype": x.dtype, "order": "sequential", "reference": "exact"}
+    tol = recommend(op, x.dtype, n=n, numel=x.size, inputs=inputs, **kernel)
+    assert 0.2 < used(tol, x.cumsum(1), x.cumsum(1, np.float64)) <= 1
+
+
+def test_the_border_of_a_padded_conv_may_cancel_the_bias():
+    x, w = (1 + randn(*shape, dtype=torch.float32) / 10 for shape in [(8, 16, 9, 9), (8, 16, 3, 3)])
+    inputs = x, w, torch.full((8,), -96.0)
+    actual, exact = F.conv2d(*inputs, padding=1), F.conv2d(*(x.double() for x in inputs), padding=1)
+    test = {"in_channels": 16, "kernel_size": 3, "inputs": normal(1, 0.1), "bias": constant(-96)}
+    test |= {"numel": exact.numel(), "reference": "exact", "hardware": "cpu"}
+    padded, whole = (recommend("conv", "fp32", padding=padding, **test) for padding in (1, 0))
+    assert 0.05 < used(padded, actual, exact) <= 1 < used(whole, actual, exact)
+
+
+@pytest.mark.parametrize(("n", "std", "order"), [(3, 1.2, "sequential"), (5, 1.41, "tree")])
+def test_the_default_rate_holds_for_a_few_terms(n, std, order):
+    tol = far_tail.recommend(n, std, order, None)
+    assert far_tail.rate(tol, n, std, order, None, 2e6)[0] < tol.problem.element_rate
+    closer = SimpleNamespace(atol=0.7 * tol.atol, rtol=0.7 * tol.rtol)
+    assert far_tail.rate(closer, n, std, order, None, 1e6)[0] > tol.problem.element_rate
 
 
 def test_a_named_gpu_means_torchs_narrow_scan():

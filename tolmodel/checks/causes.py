@@ -252,7 +252,8 @@ class _Errors:
             )
 
     def many_flips(self) -> Iterator[Finding]:
-        narrow = self.on_grid and not self.format.holds(fp32)
+        # A quantiser's results are codes times scales, and are meant to differ from its inputs.
+        narrow = self.on_grid and not self.format.holds(fp32) and self.problem.op != "quantize"
         if narrow and self.count >= 4 * FEWEST and _mean(self.error != 0) > RARE_FLIPS:
             yield from self._roundings()
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tolmodel.describe import values
-from tolmodel.formats import Array, Format, array_format, check_dense
+from tolmodel.formats import Array, Format, array_format, as_bytes, check_dense
 
 
 class Distribution(ABC):
@@ -131,7 +131,14 @@ class Given:
     array: Any
 
     def __repr__(self) -> str:
-        return f"<{str(self.array.dtype).removeprefix('torch.')} {self.shape}>"
+        dtype = self.array.dtype
+        return f"<{getattr(dtype, 'name', str(dtype).removeprefix('torch.'))} {self.shape}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch cannot unpickle its fp8 tensors, so they travel as bytes."""
+        if hasattr(self.array, "detach") and "float8" in str(self.array.dtype):
+            return _from_bytes, (as_bytes(self.array), self.array.dtype)
+        return Given, (self.array,)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -140,6 +147,10 @@ class Given:
     @property
     def format(self) -> Format:
         return array_format(self.array, "inputs")
+
+
+def _from_bytes(tensor: Any, dtype: Any) -> Given:
+    return Given(tensor.view(dtype))
 
 
 Input = Distribution | Given

@@ -16,10 +16,15 @@ def as_float64(values: Any) -> Array:
     return np.asarray(values, np.float64)
 
 
+def as_bytes(tensor: Any) -> Any:
+    """A view of a torch tensor of one-byte values."""
+    return tensor.view(sys.modules["torch"].uint8)
+
+
 def gather(values: Any, index: Any) -> Array:
     """`values[index]` in float64. torch 2.4 cannot index fp8 by a list, but it can its bytes."""
     if hasattr(values, "detach") and values.element_size() == 1:
-        return as_float64(values.view(sys.modules["torch"].uint8)[index].view(values.dtype))
+        return as_float64(as_bytes(values)[index].view(values.dtype))
     return as_float64(values[index])
 
 

@@ -249,8 +249,7 @@ def _chain(
                 bias = made.bias + added.slope * surplus
                 made = replace(made, bias=bias, variance=made.variance - explained)
                 drift = drift + np.sqrt(made.variance) * sampling.noise(_NOISE_ROWS, size, 6)[row]
-            if level.unordered:
-                # Another order meets these means with other weights, so none may cancel.
+            if not level.biases_cancel:
                 one_sided = level.rounding == "truncate"
                 bias = made.bias / 2 if one_sided else 0.0
                 made = replace(made, bias=bias, doubt=made.doubt + np.abs(made.bias - bias))

@@ -17,6 +17,9 @@ from tolmodel.model.law import Cast, ScenarioLaw
 from tolmodel.model.plans import Plan, plans
 from tolmodel.model.sums import Stage, Sums, View
 
+# With more, a normal tail lies far enough above that of bounded errors to cover a missed scenario.
+_FEW_ROUNDINGS = 8
+
 
 @dataclass(frozen=True)
 class Side:
@@ -31,10 +34,14 @@ class Side:
     thread_partials: bool = False
     # Whether float32 operands may, but need not, be cut to TF32.
     maybe_tf32: Format | None = None
+    # Whether a sum also stands for shorter ones. Its bias then only grows, and ever faster, so a
+    # band that holds at two lengths holds between them.
+    any_length: bool = False
 
     def plans(self, n: int) -> list[Plan]:
         if len(self.dtypes) == 1:
-            return plans(self.kernel, n)
+            (plan,) = plans(self.kernel, n)
+            return [tuple(replace(level, any_length=self.any_length) for level in plan)]
         widest = max(self.dtypes, key=lambda fmt: fmt.precision)
         formats = {self.kernel.input_precision or widest, self.maybe_tf32 or widest}
         formats -= {widest} if self.kernel.input_precision else set()
@@ -120,8 +127,14 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
         unit=sums.unit,
         noisy_reference=other is not None,
         magnitude=sums.magnitude * sums.unit / side.divisor,
+        sparse_tail=not problem.has_tensors and _narrowest_roundings(actual) <= _FEW_ROUNDINGS,
     )
     return Comparison(sums, actual, expected, inputs, law)
+
+
+def _narrowest_roundings(found: Outcome) -> float:
+    precision = min((stage.level.format.precision for stage in found.stages), default=0)
+    return sum(s.roundings for s in found.stages if s.level.format.precision == precision)
 
 
 def outcome(sums: Sums, side: Side, *, backward_too: bool = False) -> Outcome:

@@ -7,7 +7,7 @@ from tolmodel.model.plans import Level, Plan
 
 
 def is_deterministic(plan: Plan) -> bool:
-    return all(not (x.unordered or x.core or x.rounding == "stochastic") for x in plan)
+    return all(x.biases_cancel and not (x.core or x.rounding == "stochastic") for x in plan)
 
 
 def constant_errors(term: float, n: int, plan: Plan, *, last_is_cast: bool) -> list[float]:

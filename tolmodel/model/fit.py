@@ -19,6 +19,8 @@ _ATOL_PENALTY = 1.04
 _PRECISION = 2e-3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _GOLDEN_STEPS = 9
+# Only a true result of zero asks for more, and what is left of that is float64's own noise.
+_ABSURD_RTOL = 1e3
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,14 @@ def comparison_margin(problem: Problem) -> float:
     return (1 + fmt.unit_roundoff) ** 4 if fmt is not None and fmt in (bf16, fp16) else 1.0
 
 
-def sampled_share(rate: float) -> float:
+def sampled_share(law: ScenarioLaw, rate: float) -> float:
     """The share of a rate to aim at, where it is read from a few thousand scenarios.
 
     Their estimate is good to about 5% of its logarithm (`python -m benchmarks.sampling`): a factor
     of 4 at 1e-12. Of what this leaves, `assert_close` spends 5% of the rate on its averages.
+    A sparse tail is read less well beyond 1e-6: 16 times less at 1e-12 (`benchmarks.far_tail`).
     """
-    return min(rate**0.05, 0.75)
+    return min(rate**0.05, 0.75) * (min(rate / 1e-6, 1) ** 0.2 if law.sparse_tail else 1)
 
 
 def fit(problem: Problem, analysis: Analysis) -> Fit:
@@ -70,7 +73,7 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
     if analysis.pair is not None:
         return Fit(*analysis.pair, steps=())
     law, sampled = analysis.law, isinstance(analysis.law, ScenarioLaw)
-    share = sampled_share(problem.element_rate) if sampled else 1.0
+    share = sampled_share(law, problem.element_rate) if isinstance(law, ScenarioLaw) else 1.0
     rate = problem.element_rate * share
     floor, floor_name = rtol_floor(problem)
     atol, rtol = narrowest_pair(law, rate, floor)
@@ -78,7 +81,7 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
         Step(
             "Share the flake rate among the elements",
             f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {problem.element_rate:.3g} each"
-            + f"; aim at {share:.0%} of that, for the model's own sampling error" * sampled,
+            + f"; aim at {100 * share:.2g}% of that, for the model's own sampling error" * sampled,
         ),
         Step("The floor of rtol", f"{floor_name}: {floor:.3g}"),
         Step(
@@ -135,6 +138,17 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
     if isinstance(law, ScenarioLaw):
         law, dropped = law.without_negligible(rate * _PRECISION)
         rate -= dropped
+    atol, rtol = _least_band(law, rate, floor)
+    # Beside huge results, such as a finite mask's, an atol looks small that swamps all the others.
+    # So where rtol can do nearly all of its work for the same mean band, it does.
+    moved, rest = rtol + atol / (magnitude or math.inf), atol * (_ATOL_PENALTY - 1)
+    if rtol < moved < _ABSURD_RTOL and law.failure_rate(rest, moved) <= rate:
+        return smallest_atol(law, rate, moved, guess=rest), moved
+    return atol, rtol
+
+
+def _least_band(law: ErrorLaw, rate: float, floor: float) -> tuple[float, float]:
+    magnitude = law.mean_magnitude
     at_floor = smallest_atol(law, rate, floor, guess=floor * magnitude or 1.0)
     if at_floor <= _PRECISION * floor * magnitude or not magnitude:
         return at_floor, floor
@@ -158,7 +172,7 @@ def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, flo
         # A pure rtol, which the search only approaches.
         alone = _smallest(lambda extra: law.failure_rate(0, floor + extra), rate, widest - floor)
         best = min(best, (0.0, floor + alone), key=cost)
-    return best
+    return best if best[1] < _ABSURD_RTOL else (at_floor, floor)
 
 
 def _search(

@@ -40,6 +40,8 @@ class ScenarioLaw:
     noisy_reference: bool = False
     # E|expected|, where the scenarios lean to the safe side and so do not give it.
     magnitude: float | None = None
+    # Whether the scenarios are drawn, and a few roundings make up their error.
+    sparse_tail: bool = False
 
     @cached_property
     def mean_magnitude(self) -> float:
@@ -145,15 +147,18 @@ class _Comparison:
         if law.expected is not None:
             grid = np.maximum(law.expected.format.spacing(law.value) / law.unit, 1e-300)
             self.magnitude = np.floor(self.magnitude / grid) * grid
+        if self.same_grid:
+            # The least that expected can be, where both sides are on the coarser grid.
+            self.in_binade = np.where(self.headroom < 0, self.binade, self.magnitude)
 
     def chances(self, atol: float, rtol: float) -> Array:
         allowed = atol + rtol * self.magnitude
         if self.same_grid:
             # A failure takes the next whole step. If one side may be in the binade below, it takes
             # the next half step, and that side's rounding adds half as much.
-            steps = allowed / self.ramp
-            whole = (np.floor(steps) + 1) * self.ramp
-            half = np.minimum((np.floor(2 * steps) + 1) * self.ramp / 2 + self.reach / 4, whole)
+            whole = (np.floor((atol + rtol * self.in_binade) / self.ramp) + 1) * self.ramp
+            halves = np.floor(2 * allowed / self.ramp) + 1
+            half = np.minimum(halves * self.ramp / 2 + self.reach / 4, whole)
             room = self.headroom - (whole - self.ramp)
             allowed = np.where(room >= 0, whole, np.where(room > -self.binade / 2, half, allowed))
         start = allowed - self.reach - self.means

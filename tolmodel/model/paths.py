@@ -19,6 +19,9 @@ from tolmodel.model.partial_sums import PartialSums
 from tolmodel.model.plans import Plan, groups_by_level
 
 SCENARIOS = 4096
+# A sum of this few terms fails only in thin slices of its paths, just past a power of two, so it
+# gets more scenarios. One addition alone is not sampled: the law treats it exactly.
+_FEW_TERMS, _MORE = range(3, 7), 4
 _PLAIN_SCENARIOS = 512
 # The lesser shapes get the variance 1 / (1 - tilt * eigenvalue / largest), one tilt in turn.
 _TILTS = np.array([0.0, 0.3, 0.55, 0.8, 0.95])
@@ -78,10 +81,11 @@ def weighted_paths(sums: PartialSums, n: int, plans: list[Plan]) -> Paths:
         form += rows.T @ rows
     basis, strengths = _shapes(form, root)
 
-    shapes = _tilted(strengths)[: len(root)]
+    count = SCENARIOS * (_MORE if n in _FEW_TERMS else 1)
+    shapes = _tilted(strengths, count)[: len(root)]
     scores = basis @ shapes
     if not sums.normal:
-        chosen = np.arange(0, SCENARIOS, _JUMP_PERIOD)
+        chosen = np.arange(0, count, _JUMP_PERIOD)
         scores[:, chosen] = sampling.noise(len(root), len(chosen), stream=2)
         stretch = (sampling.even(len(chosen), 1) * len(root)).astype(int)
         scores[stretch, chosen] = sampling.REACH * (2 * sampling.even(len(chosen)) - 1)
@@ -107,19 +111,19 @@ def _shapes(form: Array, total: Array) -> tuple[Array, Array]:
     return np.column_stack([total, vectors]), lesser / (lesser.max(initial=0) or 1)
 
 
-def _tilted(strengths: Array) -> Array:
+def _tilted(strengths: Array, count: int) -> Array:
     """The total and the leading shape on an even lattice, and the lesser shapes tilted."""
-    lattice, lesser, tilt = _draws(len(strengths))
+    lattice, lesser, tilt = _draws(len(strengths), count)
     return np.vstack([lattice, lesser * (1 / np.sqrt(1 - strengths[:, None] * _TILTS))[:, tilt]])
 
 
 @lru_cache(maxsize=8)
-def _draws(shapes: int) -> tuple[Array, Array, Any]:
-    shares = np.stack([(np.arange(SCENARIOS) + 0.5) / SCENARIOS, sampling.even(SCENARIOS)])
-    lesser = sampling.noise(shapes, SCENARIOS, stream=3).copy()
+def _draws(shapes: int, count: int) -> tuple[Array, Array, Any]:
+    shares = np.stack([(np.arange(count) + 0.5) / count, sampling.even(count)])
+    lesser = sampling.noise(shapes, count, stream=3).copy()
     for row in range(min(shapes, 3)):
-        lesser[row] = ndtri(sampling.even(SCENARIOS, row + 2))
-    tilt = (sampling.even(SCENARIOS, 1) * len(_TILTS)).astype(int)
+        lesser[row] = ndtri(sampling.even(count, row + 2))
+    tilt = (sampling.even(count, 1) * len(_TILTS)).astype(int)
     return sampling.stretched_scores(shares), lesser, tilt
 
 

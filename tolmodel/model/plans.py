@@ -21,7 +21,8 @@ class Level:
     """Each group of `span` terms adds up its parts of `part` terms, one after another.
 
     The parts arrive in `source` (None for the terms themselves). A level whose `part` equals its
-    `span` adds nothing, and only stores each sum in `format`. `unordered` stands for every order.
+    `span` adds nothing, and only stores each sum in `format`. `unordered` stands for every order,
+    and `any_length` for every shorter sum.
     """
 
     span: int
@@ -31,6 +32,12 @@ class Level:
     source: Format | None = None
     core: TensorCore | None = None
     unordered: bool = False
+    any_length: bool = False
+
+    @property
+    def biases_cancel(self) -> bool:
+        """Another order meets them with other weights, and a shorter sum meets only some."""
+        return not (self.unordered or self.any_length)
 
     @property
     def stores(self) -> bool:

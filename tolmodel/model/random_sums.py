@@ -17,7 +17,7 @@ from tolmodel.model.accumulation import Accumulation
 from tolmodel.model.cumulants import Error, envelope
 from tolmodel.model.equal_terms import constant_errors, is_deterministic
 from tolmodel.model.partial_sums import PartialSums
-from tolmodel.model.paths import SCENARIOS, weighted_paths
+from tolmodel.model.paths import weighted_paths
 from tolmodel.model.plans import Plan
 from tolmodel.model.sums import Stage, Sums, View, seen_as
 from tolmodel.model.terms import operand_terms, product_terms
@@ -26,7 +26,7 @@ Operand = tuple[Distribution, Format]
 
 # Results within _NEAR deviations of zero lend their errors to those within _CLOSE, which are
 # spread over this many binades; the last of these counts as zero.
-_NEAR, _CLOSE, _BINADES = 1 / 2, 1 / 16, 12
+_NEAR, _CLOSE, _BINADES, _TOP = 1 / 2, 1 / 16, 12, 2
 _OPERAND_POINTS = 16384
 # The cumulants come from a few thousand cells, so a deviation is good to 1-2%, and a
 # stretch of 1/32 of the additions can fall on the wrong side of a binade. This covers both.
@@ -72,7 +72,7 @@ class RandomSums(Sums):
         self._bias: Any = 0.0
         if bias is not None:
             # Twice as wide as it really is, to reach the bias's own tail.
-            z = 2 * ndtri(sampling.even(SCENARIOS, 5))
+            z = 2 * ndtri(sampling.even(len(weight), 5))
             self._bias = operand_terms(*bias).at_score(z) / self.unit
             weight = weight * np.exp(-3 * z * z / 8)
             weight /= weight.sum()
@@ -192,14 +192,14 @@ def _closer_to_zero(weight: Array, value: Array, spread: float) -> tuple[Any, Ar
     kept = np.flatnonzero(np.abs(value) >= _CLOSE * spread)
     near = np.flatnonzero(np.abs(value) < _NEAR * spread)
     # Where zero is far out in the tail few results are near it, so each is used several times.
-    copies = max(SCENARIOS // 8 // max(len(near), 1), 1)
-    near, weight_share = np.repeat(near, copies), 1 / copies
-    depth = _BINADES * sampling.even(len(near), 7)
+    copies = max(len(weight) // 8 // max(len(near), 1), 1)
+    # Each goes into the top binades, which hold most of the chance, and again into the rest.
+    deep = np.arange(2 * copies * len(near)) % 2
+    near, binades = np.repeat(near, 2 * copies), np.where(deep, _BINADES - _TOP, _TOP)
+    depth = deep * _TOP + binades * np.repeat(sampling.even(len(near) // 2, 7), 2)
     share = 2**-depth * _CLOSE / _NEAR
     close = np.where(depth < _BINADES - 1, np.copysign(share * _NEAR * spread, value[near]), 0)
     # The last binade also stands for all below it, which weigh as much again.
-    near_weight = (
-        weight[near] * weight_share * share * _BINADES * math.log(2) * np.where(close, 1, 2)
-    )
+    near_weight = weight[near] / copies * share * binades * math.log(2) * np.where(close, 1, 2)
     weights = np.concatenate([weight[kept], near_weight])
     return np.concatenate([kept, near]), weights, np.concatenate([value[kept], close])

@@ -1,6 +1,8 @@
 """conv: a product over the input channels of a group and the window."""
 
 import math
+from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
 from tolmodel.formats import as_float64, fp32, tf32
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.comparison import Side
+from tolmodel.model.sampling import REACH
+from tolmodel.model.terms import product_terms
 from tolmodel.ops.matmul import TILE_VALUES
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
@@ -104,6 +108,23 @@ class Conv(Product):
     def length(self, problem: Problem) -> int:
         return problem["k"]
 
+    def lengths(self, problem: Problem) -> Mapping[int, float]:
+        """Padding shortens the sums at the border. That matters where they can cancel the bias."""
+        k, bias = problem["k"], problem["bias"]
+        if bias is None:
+            return {k: 1.0}
+        operands: Any = zip(problem.inputs, problem.dtypes, strict=True)
+        if min(product_terms(*operands).mean * bias.at_score([-REACH, REACH])) >= 0:
+            return {k: 1.0}
+        channels = k // math.prod(problem["kernel_size"])
+        taps = sorted(_Window(dict(problem.parameters)).taps(), reverse=True)
+        return {channels * count: 1.0 for count in taps}
+
+    def mean_magnitude(
+        self, problem: Problem, magnitudes: list[float], shares: list[float]
+    ) -> float:
+        return magnitudes[0]
+
     def allows_tf32(self, problem: Problem, kernel: Kernel) -> bool:
         possible = kernel.hardware == "any" or tensor_core(kernel.hardware, tf32) is not None
         single = problem.dtypes == (fp32, fp32) and kernel.accum_dtype == fp32
@@ -159,6 +180,14 @@ class _Window:
             self.padding = [((extent - 1) // 2, extent // 2) for extent in self.extent]
         else:
             self.padding = [(p, p) for p in _for_each_axis(sizes["padding"], axes, "padding")]
+
+    def taps(self) -> set[int]:
+        """How many of the window's places can lie inside an input of any size."""
+        counts = []
+        for extent, gap, ends in zip(self.extent, self.dilation, self.padding, strict=True):
+            size, outside = (extent - 1) // gap + 1, sum(-(-end // gap) for end in ends)
+            counts.append(range(max(size - outside, 1), size + 1))
+        return set(map(math.prod, product(*counts)))
 
     def places(self, shape: tuple[int, ...]) -> list[int]:
         room = np.add(shape, np.sum(self.padding, axis=1)) - self.extent

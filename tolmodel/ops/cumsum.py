@@ -29,6 +29,9 @@ class Cumsum(AlongAxis):
     def results(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape)
 
+    def side(self, problem: Problem, kernel: Kernel) -> Side:
+        return Side(kernel, problem.dtypes, any_length=True)
+
     def lengths(self, problem: Problem) -> Mapping[int, float]:
         """A prefix fails no more often than the two listed lengths around it do together."""
         n = problem["n"]

@@ -12,6 +12,7 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
+from tolmodel.formats import fp32
 from tolmodel.model.analysis import Alternative, Analysis
 from tolmodel.model.comparison import Comparison, Side, compare, merged
 from tolmodel.model.derivation import derivation, stall_warning
@@ -146,11 +147,13 @@ def _check_overflow(problem: Problem, comparison: Comparison) -> None:
     for outcome in (comparison.actual, comparison.expected):
         for fmt, overflows in outcome.overflows.items():
             if (chance := min(float(np.sum(weight * overflows)), 1.0)) > problem.element_rate / 4:
+                narrow = not fmt.holds(fp32) and "accum_dtype" not in problem.stated
                 raise NoUsefulTolerance(
                     f"the sum overflows {fmt} (largest value {fmt.max:g}) with chance {chance:.2g} "
                     "for each result, so no finite pair is safe. Scale the inputs down, or give "
-                    "out_dtype and accum_dtype more range. If the kernel keeps every partial sum "
-                    "in float32, say so with accum_dtype."
+                    "out_dtype and accum_dtype more range."
+                    + " If every partial sum stays in float32, say so with accum_dtype."
+                    * narrow
                 )
     if any(np.isnan(x).any() for x in vars(comparison.law.error).values()):
         raise NoUsefulTolerance("the inputs span too wide a range: their errors overflow float64")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given, as_input
-from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
+from tolmodel.describe.kernel import REDUCTION_ARGUMENTS, Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64
 from tolmodel.model.comparison import Side
@@ -71,6 +71,9 @@ class IndexAdd(AlongAxis):
                 f"along dim={dim} of the inputs, of shape {source.shape}"
             )
         return array, as_float64(index.array)
+
+    def side(self, problem: Problem, kernel: Kernel) -> Side:
+        return Side(kernel, problem.dtypes, any_length=True)
 
     def lengths(self, problem: Problem) -> Mapping[int, float]:
         """Any share of the elements may have any fan-in, so each length counts in full."""

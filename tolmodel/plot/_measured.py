@@ -152,7 +152,7 @@ def tail(
     shares = np.union1d(np.linspace(0, 1.25, 126), np.linspace(0, widest, 11))
     predicted = [tol.analysis.law.failure_rate(x * tol.atol, x * tol.rtol) for x in shares]
     rate = tol.problem.element_rate
-    label = f"measured on {total:,.0f} elements"
+    label = f"measured on {total:,.0f} element{'s' * int(total != 1)}"
     if not measured[0]:
         label += f":\nnone above {_SHARES[0]:g} of the band"
 

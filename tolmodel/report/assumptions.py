@@ -56,6 +56,8 @@ def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
     for name, value, meaning in _arguments(problem):
         if name in taken:
             origin = "(from the tensors)" if name in from_tensors else "(default)"
+            if name == "numel" and "m" in problem.stated:
+                origin = "(from the sizes)"
             mark = "" if name in problem.stated else origin
             entries.append((f"{name}={value}", f"{meaning} {mark}".strip()))
     return entries + [("", sentence) for sentence in analysis.assumptions]
