@@ -123,7 +123,7 @@ def _exceeded(values: Array, weight: Array, chance: float) -> float:
     """The value that is exceeded with this chance."""
     values = np.broadcast_to(values, weight.shape)
     order = np.argsort(-values)
-    place = np.searchsorted(np.cumsum(weight[order]), chance * weight.sum())
+    place = int(np.searchsorted(np.cumsum(weight[order]), chance * weight.sum()))
     return float(values[order[min(place, len(order) - 1)]])
 
 
