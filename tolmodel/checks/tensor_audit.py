@@ -122,7 +122,7 @@ def _survey(arrays: list[Any], atol: float, rtol: float, fmt: Format | None) -> 
 
 def _finite(arrays: list[Any]) -> Iterator[list[Array]]:
     for pieces in slabs(*arrays):
-        values = [as_float64(piece).ravel() for piece in pieces]
+        values: list[Array] = [as_float64(piece).ravel() for piece in pieces]
         finite = np.isfinite(values[0])
         if finite.any():
             yield values if finite.all() else [piece[finite] for piece in values]

@@ -89,7 +89,8 @@ class Experiments:
 
     def precisions(self, triples: Sequence[Triple]) -> NDArray[np.int64]:
         """The most bits at which t survives in each, by bisection; `span` if it always does."""
-        low, high = np.ones(len(triples), np.int64), np.full(len(triples), self.span + 1)
+        low: NDArray[np.int64] = np.ones(len(triples), np.int64)
+        high = low + self.span
         while (high - low > 1).any():
             middle = (low + high) // 2
             kept = self.survives(triples, middle)

@@ -220,7 +220,9 @@ def _chain(
     level, size = adder.level, len(paths.weight)
     origin = paths.at(places[0]) - start
     error, drift, peak = Error(), np.zeros(size), np.zeros(size)
-    seen, dirty, coarsest = np.zeros(size) + start, np.zeros(size), np.zeros(size)
+    dirty: Array = np.zeros(size)
+    coarsest: Array = np.zeros(size)
+    seen = np.zeros(size) + start
     for row, (first, last) in enumerate(pairwise(places)):
         before = paths.at(first) - origin + drift
         stretch = paths.at(last) - paths.at(first)

@@ -194,7 +194,8 @@ def _chunks(array: Any) -> Iterator[Array]:
 
 def _of_values(array: Any, fmt: Format) -> tuple[Cells, float]:
     """Known values, and the largest. Many are binned, and each bin counted at both extremes."""
-    distinct, counts, largest = np.zeros(0), np.zeros(0), 0.0
+    counts: Array = np.zeros(0)
+    distinct, largest = np.zeros(0), 0.0
     for chunk in _chunks(array):
         if not np.isfinite(chunk).all():
             raise NoUsefulTolerance(

@@ -118,6 +118,7 @@ def worst_values(problem: Problem) -> WorstValues:
     step, ones = fmt.spacing(start), np.ones_like(start)
     # Each run is judged by its first cell, where the band is narrowest, and its top's roundings.
     law = draws_law(problem, Cells(ones, step, start / step, 0 * ones, ones, top))
+    q: Array
     if law.paired:
         q, draws = np.zeros(1), np.array([worst_difference(n, rate)])
     else:

@@ -9,7 +9,7 @@ from tolmodel.formats import Array, Format
 from tolmodel.model.sampling import REACH, even, mass_between, normal_density
 from tolmodel.model.terms import Terms
 
-_SCORES = np.linspace(-REACH, REACH, 97)
+_SCORES = np.linspace(-REACH, REACH, 97, dtype=float)
 _DRIFT = 0.03
 _WEIGHTS = normal_density(_SCORES) / normal_density(_SCORES).sum()
 
@@ -45,7 +45,7 @@ class PartialSums:
 
     def as_terms(self, count: int, fmt: Format, shift: float) -> Terms:
         """Sums of `count` terms, moved by `shift` and stored in `fmt`, as terms of a longer sum."""
-        scores = np.linspace(-6, 6, 1025)
+        scores = np.linspace(-6, 6, 1025, dtype=float)
         edges = self.at_score(count, scores) + shift
         mass = mass_between(scores)
         value = edges[:-1] + even(len(mass)) * np.diff(edges)

@@ -60,7 +60,7 @@ class ScaleLaw:
         element = self.format.element
         codes = element.value_at(np.arange(int(element.index(element.max)) + 1))
         bounds = np.concatenate([[0], (codes[:-1] + codes[1:]) / 2, [np.inf]])
-        return np.outer(self.scales, codes), np.outer(self.scales, bounds)
+        return self.scales[:, None] * codes, self.scales[:, None] * bounds
 
     @cached_property
     def _others(self) -> tuple[Array, Array]:
@@ -83,7 +83,7 @@ class ScaleLaw:
 
     @property
     def mean_magnitude(self) -> float:
-        z = np.linspace(-sampling.REACH, sampling.REACH, 461)
+        z = np.linspace(-sampling.REACH, sampling.REACH, 461, dtype=float)
         return float(
             np.average(np.abs(self.source.at_score(z)), weights=sampling.normal_density(z))
         )

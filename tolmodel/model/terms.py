@@ -142,13 +142,13 @@ def _listed(distribution: Distribution, fmt: Format, most: int) -> Terms | None:
 
 def _celled(distribution: Distribution, fmt: Format, cells: int, per_binade: int) -> Terms:
     low, high, small = _extent(distribution, fmt)
-    by_quantile = distribution.at_score(stretched_scores(np.linspace(0, 1, cells + 1)))
+    by_quantile = distribution.at_score(stretched_scores(np.linspace(0, 1, cells + 1, dtype=float)))
     by_binade = small * 2 ** np.arange(0, _DEPTH, 1 / per_binade)
     edges = np.unique(np.clip(np.concatenate([by_quantile, by_binade, -by_binade]), low, high))
     mass = mass_between(distribution.score(edges))
     start, end, mass = edges[:-1][mass > 0], edges[1:][mass > 0], mass[mass > 0]
     value = _rounded(start + even(len(mass)) * (end - start), fmt)
-    z = np.linspace(-REACH, REACH, 185)
+    z = np.linspace(-REACH, REACH, 185, dtype=float)
     weight = normal_density(z) / normal_density(z).sum()
     moments = _moments(np.clip(distribution.at_score(z), low, high), weight)
     return Terms(start, end, value, mass / mass.sum(), *moments)

@@ -199,6 +199,7 @@ class _Window:
         """A view of shape (batch, *places, channels, *window)."""
         axes = len(self.extent)
         padded = np.pad(images, [(0, 0), (0, 0), *self.padding])
-        view = sliding_window_view(padded, self.extent, tuple(range(2, 2 + axes)))
+        spatial: Any = tuple(range(2, 2 + axes))
+        view = sliding_window_view(padded, self.extent, spatial)
         steps = (slice(None, None, step) for step in (1, 1, *self.stride, *self.dilation))
         return np.moveaxis(view[tuple(steps)], 1, axes + 1)

@@ -60,14 +60,14 @@ class Matmul(Product):
         m, n = min(shape[-2], side), min(shape[-1], side)
         batches = min(TILE_VALUES // (k * max(m, n)), _TILE_SIDE**2 // (m * n))
         for batch in layout.pieces(shape[:-2], batches):
-            for (columns,) in layout.pieces(shape[-1:], side):
-                b = tensors.read(1, right[(*batch, columns)])
-                for (rows,) in layout.pieces(shape[-2:-1], side):
-                    a = tensors.read(0, left[(*batch, rows)])
+            for columns in layout.pieces(shape[-1:], side):
+                b = tensors.read(1, right[batch + columns])
+                for rows in layout.pieces(shape[-2:-1], side):
+                    a = tensors.read(0, left[batch + rows])
                     a, b = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])
                     added: Any = 0.0
                     if bias is not None:
-                        added = as_float64(bias.reshape(shape)[(*batch, rows, columns)])
+                        added = as_float64(bias.reshape(shape)[batch + rows + columns])
                         added = added.reshape(-1, *added.shape[-2:]) / tensors.unit
                     survey.add_products(a, b, added)
         return [(survey.sums(tensors.shifts), 1.0)]

@@ -102,7 +102,8 @@ def _sample(tol: Tolerance, actual: Any, expected: Any) -> tuple[Array, int, str
     """Rows of expected values and errors, how many they stand for, and a verdict on them all."""
     count = math.prod(actual.shape)
     stride, seen, outside, not_finite = -(-count // _EVEN) | 1, 0, 0, 0
-    even, worst = [], np.empty((4, 0))
+    even = []
+    worst: Array = np.empty((4, 0))
     for wanted, error in errors.between(actual, expected):
         used = errors.used(tol, wanted, error)
         outside += int(np.sum(used > 1))

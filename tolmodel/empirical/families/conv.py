@@ -94,7 +94,8 @@ class Conv(Matmul):
         spots = starts[:, None] + np.array(offsets).T * self._option("dilation", 1)
         inside = np.clip(spots, 0, np.array(image.shape[2:]) - 1)
         channels = matrices[:, None, None] * weight.shape[1] + channel
-        patches = image[(number[:, None], channels, *np.moveaxis(inside, -1, 0))]
+        index = (number[:, None], channels, *np.moveaxis(inside, -1, 0))
+        patches = image[index]
         patches = np.where((spots == inside).all(-1), patches.astype(np.float64), 0.0)
 
         filters = (matrices[:, None] * (len(weight) // self.problem["groups"]) + columns)[:, None]

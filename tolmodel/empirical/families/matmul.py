@@ -131,7 +131,8 @@ class Matmul(Product):
         lead = np.unravel_index(matrices[:, None], a.shape[:-2])
         positions = np.ravel_multi_index(np.ix_(matrices, rows, columns), self.grid)
         biases = [np.broadcast_to(x, self.result_shape).flat[positions] for x in arrays[2:]]
-        return self.batch([a[(*lead, rows)], b[(*lead, columns)], *biases], positions.reshape(-1))
+        in_a, in_b = (*lead, rows), (*lead, columns)
+        return self.batch([a[in_a], b[in_b], *biases], positions.reshape(-1))
 
     def terms(self, operands: Operands) -> Iterator[Terms]:
         a, b = operands[:2]

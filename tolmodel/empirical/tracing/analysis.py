@@ -229,7 +229,7 @@ def _ranking(one: Evidence) -> str:
 def _sampled(exact: Array, one: Evidence) -> tuple[Array, Array]:
     """A few results with their weights, among them the extremes, where a gain shows first."""
     values, numel = exact[one.places.cpu().numpy()], len(exact)
-    weight = np.full(len(values), 1 / len(values))
+    weight: Array = np.full(len(values), 1 / len(values))
     if numel > len(values):
         values = np.append(values, [exact.min(), exact.max()])
         weight = np.append(weight * (1 - 2 / numel), [1 / numel] * 2)

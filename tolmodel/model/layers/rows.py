@@ -78,7 +78,7 @@ def ranked_scores(n: int, low_tail: bool = True) -> tuple[Array, Array, Array]:
 def _ranks(n: int, growth: float) -> Array:
     middle = (n + 1) // 2
     if n <= _SHORT:
-        return np.arange(1.0, middle + 1)
+        return np.arange(1, middle + 1, dtype=float)
     steps = math.ceil(math.log(middle) / math.log(growth))
     return np.union1d(np.round(np.geomspace(1, middle, steps + 1)), [1, 2])
 
@@ -92,7 +92,7 @@ def _proposals(shapes: Array, n: int, low_tail: bool) -> Array:
         ways.append((slice(-1, None), 21, 3))
     if 2 < n <= _SHORT:
         ways += [(slice(1, -1), 20, 2), (slice(0, -1), 18, 3), (slice(1, None), 18, 3)]
-    scales = [np.ones(len(shapes))]
+    scales: list[Array] = [np.ones(len(shapes))]
     for spacings, decades, step in ways:
         for decade in np.arange(step, decades + step, step):
             scales.append(np.ones(len(shapes)))
