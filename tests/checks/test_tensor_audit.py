@@ -161,3 +161,8 @@ def test_a_list_of_narrow_tensors_is_read():
 def test_a_gain_is_not_caught_by_its_overflow():
     expected = torch.tensor([65504.0, 1.0]).half()
     assert "gain" in tolmodel.audit(atol=0, rtol=0.1, expected=expected).missed
+
+
+def test_outputs_of_different_shapes_are_refused():
+    with pytest.raises(ValueError, match=r"expected must be one array.*differ in shape"):
+        tolmodel.audit(atol=0, rtol=0, expected=(torch.ones(2), torch.ones(3)))

@@ -235,3 +235,17 @@ def test_a_gradient_of_zero_gets_no_huge_rtol():
     x = torch.randn(64, 64).to(bf16)
     found = recommend_for(partial(F.softmax, dim=-1), x, grad_outputs=x * 0 + 1, reference="exact")
     assert found.gradients[0].rtol < 0.01
+
+
+@pytest.mark.filterwarnings("error::tolmodel.ToleranceWarning")
+@pytest.mark.parametrize("dtype", [bf16, torch.float32])
+def test_an_overflow_on_the_way_to_zero_does_not_widen_the_whole_pair(dtype):
+    def swiglu(x, y):
+        return F.silu(x) * y
+
+    x, y = (40 * torch.randn(2, 64, 256)).to(dtype)
+    eager, exact = swiglu(x, y), swiglu(x.double(), y.double())
+    assert ((eager == 0) & (exact.abs() > 1e-37)).any()
+    tol = recommend_for(swiglu, x, y, reference="exact")
+    assert used(eager, exact, *tol) <= 1
+    assert tol.atol < torch.finfo(dtype).eps * exact.abs().mean() / 10

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tolmodel.describe import layout
-from tolmodel.formats import Array, array_format, as_float64, check_dense, gather, on_host
+from tolmodel.formats import Array, array_format, as_float64, check_dense, gather, one_array
 
 # The limits on averages stop narrowing long before this many elements.
 _SAMPLE = 2**17
@@ -21,7 +21,7 @@ def as_array(values: Any, argument: str) -> Any:
     if hasattr(values, "detach"):
         check_dense(values, argument)
         array = values.detach()
-    elif (array := np.asarray(on_host(values))).dtype.kind in "OSU":
+    elif (array := one_array(values, argument)).dtype.kind in "OSU":
         raise TypeError(f"{argument} must be a tensor, an array or a number; got {values!r:.60}")
     elif not hasattr(values, "dtype") and array.dtype.kind in "iu":
         array = array.astype(np.float64)

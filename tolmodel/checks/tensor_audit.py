@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe.layout import slabs
-from tolmodel.formats import Array, Format, array_format, as_float64, check_dense, fp64, on_host
+from tolmodel.formats import Array, Format, array_format, as_float64, check_dense, fp64, one_array
 from tolmodel.model.analysis import GAIN
 from tolmodel.report.judgement import Audit
 from tolmodel.report.layout import share
@@ -88,7 +88,7 @@ def _read(values: Any, argument: str) -> tuple[Any, Format | None]:
     """The array, and its format unless it holds integers."""
     check_dense(values, argument)
     if not hasattr(values, "dtype"):
-        given, values = values, np.asarray(on_host(values))
+        given, values = values, one_array(values, argument)
         if values.dtype.kind not in "biufc":
             raise TypeError(f"{argument} must be a tensor, an array or numbers; got {given!r:.60}")
     if str(values.dtype).removeprefix("torch.").startswith(("int", "uint", "bool")):

@@ -37,6 +37,16 @@ def on_host(values: Any) -> Any:
     return as_float64(values) if values.is_floating_point() else values.detach().cpu().numpy()
 
 
+def one_array(values: Any, argument: str) -> Any:
+    """`values` as a numpy array."""
+    try:
+        return np.asarray(on_host(values))
+    except ValueError as error:
+        raise ValueError(
+            f"{argument} must be one array, but its parts differ in shape; pass them one at a time"
+        ) from error
+
+
 def check_dense(values: Any, argument: str) -> None:
     """Refuse the torch tensors whose values cannot be read by slicing."""
     if getattr(values, "is_meta", False):

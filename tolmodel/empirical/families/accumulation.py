@@ -1,4 +1,4 @@
-"""What all ops that add up terms share: which kernels fit a description, and the faults."""
+"""What all ops that add up terms share: torch's kernels, emulated ones, and the faults."""
 
 import math
 from abc import abstractmethod
@@ -10,11 +10,12 @@ import torch
 from numpy.random import Generator
 
 from tolmodel.describe.hardware import TensorCore
-from tolmodel.describe.orders import Blocked, Order
+from tolmodel.describe.orders import Blocked
 from tolmodel.empirical import emulation, tensor_core
 from tolmodel.empirical.arithmetic import Terms, cast, exact_sum
 from tolmodel.empirical.devices import ARITHMETIC
-from tolmodel.empirical.family import BATCH_VALUES, Batch, Family, Operands, Runner
+from tolmodel.empirical.families.ordered import Ordered
+from tolmodel.empirical.family import BATCH_VALUES, Batch, Operands, Runner
 from tolmodel.formats import Array, Format, as_float64, fp32, fp64, tf32
 from tolmodel.model.analysis import GAIN
 
@@ -25,15 +26,11 @@ TORCH_SECONDS, _NATIVE_SECONDS, _EMULATED_SECONDS, _STEP_SECONDS = 5e-9, 2e-8, 5
 TorchOp = Callable[..., torch.Tensor]
 
 
-class Accumulation(Family):
+class Accumulation(Ordered):
     """Each element is a sum of `length` terms, finished and then cast."""
 
     # Whether torch's op keeps its running sum in the dtype of its inputs.
     narrow_in_torch: ClassVar[bool] = False
-
-    @property
-    @abstractmethod
-    def length(self) -> int: ...
 
     @abstractmethod
     def terms(self, operands: Operands) -> Iterator[Terms]:
@@ -68,15 +65,6 @@ class Accumulation(Family):
             return np.concatenate(high), np.concatenate(low)
         total = np.concatenate([terms.real.sum(-1) for terms in self.terms(operands)])
         return total, np.zeros_like(total)
-
-    def kernels(self) -> list[Runner]:
-        real = self.real_kernels()
-        if real and self.kernel.torch_allowance:
-            return real
-        if self.kernel.order != "any":
-            return [self.emulated()]
-        orders: list[Order] = ["sequential", "tree", Blocked(math.isqrt(self.length) + 1)]
-        return real + [self.with_kernel(order=order).emulated() for order in orders]
 
     def other_kernels(self) -> list[Runner]:
         if self.kernel.order != "any":

@@ -14,12 +14,12 @@ from numpy.random import Generator
 from torch.nn import functional
 
 from tolmodel.describe.kernel import Kernel
-from tolmodel.describe.orders import Blocked, Order
 from tolmodel.empirical import emulation
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.devices import ARITHMETIC
 from tolmodel.empirical.families.accumulation import TORCH_SECONDS, TorchOp
-from tolmodel.empirical.family import Batch, Callback, Family, Operands, Runner, in_turn
+from tolmodel.empirical.families.ordered import Ordered
+from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, Format, as_float64, fp32, fp64
 from tolmodel.model.analysis import GAIN
 
@@ -47,7 +47,7 @@ class Machine:
         return emulation.reduce(flat, self.kernel, self.rng).reshape(*terms.shape[:-1], 1)
 
 
-class Layer(Family):
+class Layer(Ordered):
     """A formula, run exactly or in a described kernel's arithmetic, and torch's ops for it."""
 
     @abstractmethod
@@ -55,11 +55,6 @@ class Layer(Family):
 
     @abstractmethod
     def torch_ops(self) -> dict[str, TorchOp]: ...
-
-    @property
-    @abstractmethod
-    def length(self) -> int:
-        """The most terms in one sum."""
 
     @property
     @abstractmethod
@@ -71,15 +66,6 @@ class Layer(Family):
         result = self.formula(Machine(), *(x.astype(wide) for x in operands)).reshape(-1)
         high = result.astype(np.float64)
         return high, (result - high).astype(np.float64)
-
-    def kernels(self) -> list[Runner]:
-        real = self.real_kernels()
-        if real and self.kernel.torch_allowance:
-            return real
-        if self.kernel.order != "any":
-            return [self.emulated()]
-        orders: list[Order] = ["sequential", "tree", Blocked(math.isqrt(self.length) + 1)]
-        return real + [self.with_kernel(order=order).emulated() for order in orders]
 
     def other_kernels(self) -> list[Runner]:
         return self.with_kernel(torch_allowance=False).kernels()[::-1]

@@ -33,18 +33,27 @@ def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Anal
     magnitude = _checked_magnitude(problem, one, name)
     one.squares.div_(runs).sqrt_().div_(one.gain)  # From here on they are deviations.
     independent = independent_elements(np.stack(one.samples), problem.numel)
-    largest, surprising = 0.0, False
+    largest = unexplained = 0.0
     if problem["covers_eager"]:
-        largest, surprising = _stray(problem, one, runs, independent, name)
+        largest, unexplained = _stray(problem, one, runs, independent, name)
+    # An outlier under the usual error, as where exp overflows on the way to a result near zero,
+    # says nothing of the other elements. A larger one casts doubt on them all.
+    if unexplained > _usual_error(problem, one, magnitude):
+        unexplained = largest
 
     def solved(stray: float) -> tuple[Analysis, Fit]:
         analysis = _analyse(problem, one, simulation, magnitude, independent, stray)
         return analysis, fit(problem, analysis)
 
-    analysis, pair = solved(largest * surprising)
-    if largest and not surprising and problem.flake_rate <= _SURPRISE and _eager_fails(one, pair):
+    analysis, pair = solved(unexplained)
+    if largest > unexplained and problem.flake_rate <= _SURPRISE and _eager_fails(one, pair):
         return solved(largest)
     return analysis, pair
+
+
+def _usual_error(problem: Problem, one: Evidence, magnitude: float) -> float:
+    deviation = float(torch.linalg.vector_norm(one.squares)) / math.sqrt(problem.numel)
+    return math.hypot(deviation, problem.kernel.out_dtype.unit_roundoff * magnitude / math.sqrt(3))
 
 
 def _eager_fails(one: Evidence, pair: Fit) -> bool:
@@ -147,7 +156,9 @@ def _analyse(
         tuple(steps),
         partial(output_faults, *_sampled(exact, one), out, reference),
         assumptions=_assumptions(problem, one),
-        warnings=_warnings(one, simulation, stray),
+        warnings=_warnings(
+            one, simulation, stray * (stray > _usual_error(problem, one, magnitude))
+        ),
     )
 
 
@@ -170,12 +181,11 @@ def _checked_magnitude(problem: Problem, one: Evidence, name: str) -> float:
 
 def _stray(
     problem: Problem, one: Evidence, runs: int, independent: float, name: str
-) -> tuple[float, bool]:
-    """Eager torch's largest error, and whether the simulation fails to explain its errors."""
+) -> tuple[float, float]:
+    """Eager torch's largest error, and the largest that the simulation fails to explain."""
     out = problem.kernel.out_dtype
     limit = -stdtrit(runs, _SURPRISE / 2 / problem.numel)
-    largest = energy = 0.0
-    outlier = False
+    largest = energy = outlier = 0.0
     for error, exact, deviation in one.errors(one.eager, one.exact, one.squares):
         if not error.sum().isfinite():
             raise NoUsefulTolerance(
@@ -188,11 +198,12 @@ def _stray(
         )
         error = error.abs_().sub_(last).sub_(one.jump).clamp_min_(0)
         largest, energy = max(largest, float(error.max())), energy + float(error.square().sum())
-        outlier |= bool((error > limit * deviation + last).any())
+        outlier = max(outlier, float(error.mul_(error > limit * deviation + last).max()))
     expected = float(torch.linalg.vector_norm(one.squares)) ** 2
     # A few large deviations may make up most of that, so the count of elements is not trusted far.
     count = min(independent, 4)
-    return largest, outlier or energy > expected * fdtri(count, count * runs, 1 - _SURPRISE)
+    too_noisy = energy > expected * fdtri(count, count * runs, 1 - _SURPRISE)
+    return largest, largest if too_noisy else outlier
 
 
 def _reference_errs(problem: Problem, one: Evidence) -> bool:
@@ -293,7 +304,7 @@ def _warnings(one: Evidence, simulation: Simulation, stray: float) -> tuple[str,
             f"The accumulator of {', '.join(stalls)} can stall"
             if stalls
             else f"Eager torch errs by {stray:.3g}, more than random roundings explain: a sum "
-            "stalls, or its errors repeat"
+            "stalls, its errors repeat, or a step overflows"
         )
         found.append(
             f"{where}. Terms under half an ULP of a running sum are lost, so the pair must be very "
