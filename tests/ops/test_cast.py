@@ -128,3 +128,11 @@ def test_bad_arguments_are_named(arguments, cause):
 def test_any_input_fills_several_binades_without_overflow(name):
     x = any_input(as_format(name)).sample(1000, np.random.default_rng(0))
     assert 4 * x.min() < x.max() <= grid(name)[-1]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+@pytest.mark.parametrize("inputs", [uniform(2.5, 5.2), uniform(0, 5.6), normal()])
+def test_a_described_truncation_holds_in_the_first_cell_of_a_binade(name, inputs):
+    tol = tolmodel.recommend("cast", name, rounding="truncate", inputs=inputs)
+    worst = np.nextafter(np.float32(4 * (1 + as_format(name).eps)), np.float32(0))
+    assert 0.99 < (worst - 4) / (tol.atol + tol.rtol * worst) <= 1

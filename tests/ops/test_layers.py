@@ -216,3 +216,14 @@ def test_the_alternative_for_jax_covers_its_16_bit_op(op):
     (offered,) = (other for other in default.analysis.alternatives if "JAX" in other.when)
     narrow = recommend(op, inputs=x, **EXACT, **offered.arguments)
     assert 0.1 < used(narrow, actual, expected) <= 1 < used(default, actual, expected)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_short_rows_may_be_so_small_that_their_squares_underflow(n):
+    narrow = {"accum_dtype": "fp16", "order": "sequential", **EXACT}
+    tol = recommend("rms_norm", "fp16", n=n, inputs=uniform(-1, 1), **narrow)
+    # Such a row comes once in 1e9 or more often, and the default rate is 1e-12.
+    x = (1e-3 * (2 * torch.rand(2000, n, generator=torch.Generator().manual_seed(0)) - 1)).half()
+    eps = torch.finfo(torch.float32).eps
+    actual = x * (sum((x * x).unbind(-1))[:, None] / n + eps).rsqrt()
+    assert 0.2 < used(tol, actual, functional.rms_norm(x.double(), (n,), eps=eps)) <= 1

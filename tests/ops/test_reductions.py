@@ -237,3 +237,12 @@ def test_a_stalling_reference_is_named():
         recommend("sum", "bf16", **test)
     assert str(raised[0].message).startswith("The reference's")
     assert not recommend("sum", "bf16", **test, reference={"order": "tree"}).warnings
+
+
+def test_a_narrow_accumulator_on_a_named_gpu_may_be_a_plain_loop():
+    narrow = {"accum_dtype": "fp16", "order": "sequential", "reference": "exact"}
+    tol = recommend("matmul", "fp16", k=256, inputs=uniform(0, 1), hardware="h100", **narrow)
+    a, b = np.random.default_rng(0).random((2, 256, 20_000)).astype(np.float16)
+    exact = (a.astype(float) * b).sum(0)
+    used = np.abs((a * b).sum(0) - exact) / (tol.atol + tol.rtol * exact)
+    assert 0.3 < used.max() <= 1

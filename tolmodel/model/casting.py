@@ -55,10 +55,19 @@ class CastLaw:
 
     def failure_rate(self, atol: float, rtol: float) -> float:
         cells = self.cells
+        rate = self._rate_at(cells.cell - cells.half_run, atol, rtol)
+        if self.reference is None:
+            # The chance is convex along a run: its middle says too little, and its ends enough.
+            rate = (rate + self._rate_at(cells.cell + cells.half_run, atol, rtol)) / 2
+        return min(rate + cells.lost, 1.0)
+
+    def _rate_at(self, cell: Array, atol: float, rtol: float) -> float:
+        """The rate if each run lay in this one of its cells."""
+        cells = self.cells
         if self.reference is None:
             atol, rtol = atol / ASSERTION_MARGIN, rtol / ASSERTION_MARGIN
         with np.errstate(over="ignore"):
-            allowed = np.minimum(atol / cells.step + rtol * cells.cell, 2.0)
+            allowed = np.minimum(atol / cells.step + rtol * cell, 2.0)
         if self.reference is None:
             # Down fails where q > allowed + rtol q, and up where 1 - q > allowed + rtol q.
             start = allowed / (1 - rtol) if rtol < 1 else np.full_like(allowed, np.inf)
@@ -74,7 +83,7 @@ class CastLaw:
             down, up = self._chances(self.rounding, cells.position)
             other_down, other_up = self._chances(self.reference, cells.position)
             chances = up * other_down * (allowed < 1) + down * other_up * (allowed + rtol < 1)
-        return min(float(cells.weight @ chances) + cells.lost, 1.0)
+        return float(cells.weight @ chances)
 
     def _chances(self, rounding: Rounding, q: Array) -> tuple[Array, Array]:
         """The chances of rounding toward zero and away from it, each on the high side."""

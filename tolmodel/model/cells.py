@@ -31,6 +31,7 @@ class Cells:
     """Magnitudes `(cell + q) * step`, for q uniform between `low` and `high`, each with a `weight`.
 
     One entry may stand for a run of cells, none of which reaches beyond `top`.
+    The run's cells lie up to `half_run` on either side of `cell`.
     `lost` is the chance of a value too large for any entry: it counts as a failure.
     """
 
@@ -41,6 +42,7 @@ class Cells:
     high: Array
     top: Array
     lost: float = 0.0
+    half_run: Array | float = 0.0
 
     @cached_property
     def position(self) -> Array:
@@ -176,7 +178,8 @@ def _of_distribution(
         # Too narrow for float64 to tell its quantiles apart.
         return _of_values(source.at_score(0.0), fmt)[0]
     at, lost = weight > 0, float(_beyond(source, highest))
-    return Cells(weight[at], step[at], cell[at], low[at], high[at], top[at], lost)
+    half_run = top / step - 1 - cell
+    return Cells(weight[at], step[at], cell[at], low[at], high[at], top[at], lost, half_run[at])
 
 
 def _chunks(array: Any) -> Iterator[Array]:

@@ -89,7 +89,10 @@ def _units(kernel: Kernel, operands: Format | None) -> list[TensorCore | None]:
     if operands is None or kernel.accum_dtype.precision > fp32.precision:
         return [None]
     if kernel.hardware != "any":
-        return [tensor_core(kernel.hardware, operands)]
+        core = tensor_core(kernel.hardware, operands)
+        # Another accumulator than a matrix unit's usual one may as well belong to a plain loop.
+        usual = (kernel.accum_dtype, kernel.accum_rounding) == (fp32, "nearest")
+        return [core] if usual or core is None else [None, core]
     # A unit that is no wider and keeps no more bits errs at least as much, and a truncating one
     # more than one that rounds: only the worst need to be followed.
     cores = {core for gpu in GPUS if (core := tensor_core(gpu, operands))}

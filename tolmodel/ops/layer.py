@@ -102,11 +102,13 @@ class RowLayer(Layer):
         axes = {layout.axis(one, first.shape) for one in (dim if isinstance(dim, tuple) else [dim])}
         return self.agreed(stated, n=math.prod(first.shape[axis] for axis in axes)) | {"dim": dim}
 
-    def read_rows(self, problem: Problem, *, masks: bool = False) -> Iterator[Rows]:
+    def read_rows(
+        self, problem: Problem, *, masks: bool = False, near_zero: bool = False
+    ) -> Iterator[Rows]:
         """The rows of the first input. With `masks`, they may hold -inf."""
         first, n, fmt = problem.inputs[0], problem["n"], problem.dtype
         if isinstance(first, Distribution):
-            yield drawn_rows(first, fmt, n)
+            yield drawn_rows(first, fmt, n, near_zero=near_zero)
             return
         array = layout.reduced_last(first, problem["dim"])
         for piece in layout.pieces(array.shape[:-1], max(layout.PIECE // 2 // n, 1)):

@@ -62,7 +62,7 @@ class RmsNorm(RowLayer):
             for x, fmt, name in others
             if isinstance(x, Given)
         ]
-        for rows in self.read_rows(problem):
+        for rows in self.read_rows(problem, near_zero=not self.centred):
             affine = Affine(*given) if given else drawn_affine(drawn, problem.dtype, rows)
             yield partial(normalise, rows, affine, norm)
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp, ndtri
+from scipy.special import logsumexp, ndtr, ndtri
 
 from tolmodel.describe.inputs import Distribution
 from tolmodel.formats import Array, Format
@@ -25,6 +25,8 @@ _GROWTH = 1.4
 _PLAIN_PERIOD = 3
 # All values of a row are close together too rarely to matter beyond this length.
 _SHORT = 24
+# Rows near zero: from this chance on, as plain rows reach no further, in steps of one binade.
+_RARE, _SHRINKS, _ROWS_EACH = 0.01, 20, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +50,12 @@ class Rows:
         return counted.sum(axis=-1, keepdims=True)
 
 
-def drawn_rows(distribution: Distribution, fmt: Format, n: int) -> Rows:
+def drawn_rows(distribution: Distribution, fmt: Format, n: int, *, near_zero: bool) -> Rows:
+    """`near_zero` adds rows whose values are all so small that their squares may underflow."""
     scores, count, weight = ranked_scores(n)
+    if near_zero and n <= _SHORT:
+        small, chance = _scores_around(float(ndtr(distribution.score(0.0))), n)
+        scores, weight = np.vstack([scores, small]), np.vstack([weight, chance])
     x = fmt.round(np.clip(distribution.at_score(scores), -fmt.max, fmt.max))
     return Rows(x, n, count, weight, operand_terms(distribution, fmt))
 
@@ -73,6 +79,14 @@ def ranked_scores(n: int, low_tail: bool = True) -> tuple[Array, Array, Array]:
     nearer = np.minimum(above[:, :-1], below[:, 1:]) / above[:, -1:]
     scores = np.maximum(ndtri(nearer), -REACH) * np.where(above[:, :-1] < below[:, 1:], -1, 1)
     return scores, count, weight / weight.sum()
+
+
+def _scores_around(quantile: float, n: int) -> tuple[Array, Array]:
+    """Decreasing scores for rows that lie ever closer around a quantile, and their chances."""
+    width = np.repeat(_RARE ** (1 / n) / 2.0 ** np.arange(_SHRINKS), _ROWS_EACH)[:, None]
+    places = np.sort(np.random.default_rng(n).random((len(width), n)))[:, ::-1]
+    scores = ndtri(quantile + width * (places - quantile))
+    return np.clip(scores, -REACH, REACH), width**n / _ROWS_EACH
 
 
 def _ranks(n: int, growth: float) -> Array:
