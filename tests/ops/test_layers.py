@@ -227,3 +227,17 @@ def test_short_rows_may_be_so_small_that_their_squares_underflow(n):
     eps = torch.finfo(torch.float32).eps
     actual = x * (sum((x * x).unbind(-1))[:, None] / n + eps).rsqrt()
     assert 0.2 < used(tol, actual, functional.rms_norm(x.double(), (n,), eps=eps)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("op", "description"),
+    [
+        ("attention", {"seq_len": 8, "head_dim": 4, "accum_dtype": "fp16"}),
+        ("rms_norm", {"n": 4, "split_k": 2, "reduce_dtype": "fp16"}),
+    ],
+)
+def test_an_inner_sum_that_overflows_is_refused(op, description):
+    # Four squares of 150 pass float16's 65,504, though half of that, the scaled score, does not.
+    with pytest.raises(tolmodel.NoUsefulTolerance, match="overflows float16"):
+        recommend(op, "fp16", inputs=constant(150), **description)
+    assert recommend(op, "fp16", inputs=constant(100), **description).rtol < 1

@@ -246,3 +246,27 @@ def test_a_narrow_accumulator_on_a_named_gpu_may_be_a_plain_loop():
     exact = (a.astype(float) * b).sum(0)
     used = np.abs((a * b).sum(0) - exact) / (tol.atol + tol.rtol * exact)
     assert 0.3 < used.max() <= 1
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_an_unquantized_reference_keeps_all_of_the_bias(given):
+    generator = torch.Generator().manual_seed(0)
+    a, b = 0.01 * torch.randn(2, 200, 8, generator=generator)
+    bias = 20 * torch.rand(200, generator=generator)
+    drawn = {"k": 8, "inputs": normal(0, 0.01), "bias": uniform(0, 20)}
+    described = {"inputs": (a, b.T, bias)} if given else drawn
+    kernel = {"rounding": "truncate", "order": "sequential", "bias_after_cast": False}
+    tol = recommend("matmul", "bf16", reference="unquantized", **kernel, **described)
+    wide = a.bfloat16().float() @ b.bfloat16().float().T + bias.bfloat16()
+    actual = (wide.view(torch.int32) & -(2**16)).view(torch.float32)
+    exact = a.double() @ b.double().T + bias
+    assert 0.6 < ((actual - exact).abs() / (tol.atol + tol.rtol * exact.abs())).max() <= 1
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_rare_subnormal_inputs_decide_atol_in_a_short_sum(n):
+    wide = {"out_dtype": "fp32", "reference": "unquantized"}
+    tol = recommend("sum", "fp16", n=n, inputs=uniform(0, 3e-3), **wide)
+    x = np.random.default_rng(0).uniform(0, 1e-5, (n, 10_000))
+    error = np.abs(x.astype(np.float16).sum(0, np.float32) - x.sum(0))
+    assert 0.5 < (error / (tol.atol + tol.rtol * x.sum(0))).max() <= 1

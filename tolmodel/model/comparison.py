@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, Rounding, fp32
@@ -108,9 +109,11 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
         expected = outcome(sums, other, backward_too=unordered)
     pairs = view_pairs(problem, side, other)
     inputs = envelope(*(Error() if a == b else sums.input_error(a, b) for a, b in pairs))
+    unquantized = problem.reference.kind == "unquantized"
+    if unquantized and side.bias_after_cast:
+        inputs += _bias_rounding(problem, sums)
 
     error = actual.error + inputs.scaled(1 / side.divisor) - expected.error
-    unquantized = problem.reference.kind == "unquantized"
     value = (sums.value - inputs.bias * unquantized) / side.divisor + expected.error.bias
     value = np.sign(value) * np.maximum(np.abs(value) - expected.error.doubt, 0)
     overflows = sum(
@@ -130,6 +133,14 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
         sparse_tail=not problem.has_tensors and _narrowest_roundings(actual) <= _FEW_ROUNDINGS,
     )
     return Comparison(sums, actual, expected, inputs, law)
+
+
+def _bias_rounding(problem: Problem, sums: Sums) -> Error:
+    """The kernel holds its bias in the output's format, and an unquantized reference does not."""
+    bias, out = problem["bias"], problem.kernel.out_dtype
+    if isinstance(bias, Given) and out.holds(bias.format):
+        return Error()
+    return Error(doubt=out.spacing(sums.bias_size * sums.unit) / sums.unit / 2)
 
 
 def _narrowest_roundings(found: Outcome) -> float:

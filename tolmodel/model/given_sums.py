@@ -62,6 +62,10 @@ class GivenSums(Sums):
     def example(self) -> Array:
         return self.value if self._example is None else self._example
 
+    @property
+    def bias_size(self) -> Array:
+        return self._bias
+
     def edge(self, kernel: Kernel) -> Any:
         return 1.0
 

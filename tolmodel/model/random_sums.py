@@ -28,6 +28,8 @@ Operand = tuple[Distribution, Format]
 # spread over this many binades; the last of these counts as zero.
 _NEAR, _CLOSE, _BINADES, _TOP = 1 / 2, 1 / 16, 12, 2
 _OPERAND_POINTS = 16384
+# That of an error spread evenly over a cell.
+_EVEN_KURTOSIS = 9 / 5
 # The cumulants come from a few thousand cells, so a deviation is good to 1-2%, and a
 # stretch of 1/32 of the additions can fall on the wrong side of a binade. This covers both.
 RESOLUTION = 0.04
@@ -137,13 +139,20 @@ class RandomSums(Sums):
         ]
         mean_gain = math.prod(1 + shift.mean_gain for shift in shifts) - 1
         gain = math.prod(1 + shift.gain for shift in shifts) - 1
+        if not any(expected):
+            # The gains are of the unrounded values, and the sums are of the rounded ones.
+            mean_gain, gain = mean_gain / (1 + mean_gain), gain / (1 + gain)
         drift = self.n * self.terms.mean
         # What subnormal operands lose, times the other operand, for one term.
-        offset = absolute = 0.0
+        offset = absolute = fourth = most = 0.0
         for shift in shifts:
             others = [other for other in shifts if other is not shift]
             offset += shift.tiny_mean * math.prod(other.mean for other in others) / self.unit
-            absolute += (shift.tiny_rms * math.prod(other.rms for other in others) / self.unit) ** 2
+            rms = shift.tiny_rms / self.unit
+            square = (rms * math.prod(other.rms for other in others)) ** 2
+            absolute += square
+            fourth += square**2 * max(_EVEN_KURTOSIS * math.prod(o.kurtosis for o in others) - 3, 0)
+            most += math.sqrt(3) * rms * math.prod(other.extreme for other in others)
         absolute *= self.n
         relative = sum(shift.variance for shift in shifts)
         largest = sum(shift.largest for shift in shifts)
@@ -151,8 +160,8 @@ class RandomSums(Sums):
             bias=mean_gain * drift + gain * (self.total - drift) + self.n * offset,
             doubt=sum(shift.doubt for shift in shifts) * np.abs(self.total),
             variance=relative * self.squares + absolute,
-            fourth=3 * relative**2 * self._squares_variance,
-            cap=largest * np.sqrt(self.n * self.squares) + 3 * np.sqrt(self.n * absolute),
+            fourth=3 * relative**2 * self._squares_variance + self.n * fourth,
+            cap=largest * np.sqrt(self.n * self.squares) + self.n * most,
         )
 
 
@@ -175,6 +184,13 @@ class _Shift:
         tiny = np.abs(x) * scale < fmt.smallest_normal
         self.tiny_mean = scale * float(np.mean(shift * tiny))
         self.tiny_rms = scale * math.sqrt(np.mean(shift * shift * tiny))
+        if np.ptp(x):
+            # However rare subnormals are, they make up the smallest results of a short sum.
+            step = max((one.smallest_subnormal for one, _ in {*actual} ^ {*expected}), default=0)
+            self.tiny_rms = max(self.tiny_rms, min(step / math.sqrt(12), self.rms))
+        self.kurtosis = float(np.mean(x**4) / (np.mean(x * x) ** 2 or 1.0))
+        reach = distribution.at_score([-sampling.REACH, sampling.REACH])
+        self.extreme = min(float(np.abs(reach).max()), fmt.max)
         shift, power = shift * ~tiny, float(x @ x) or 1.0
         self.gain = float(shift @ x) / power
         # Where the mean is lost in the spread, its shift says nothing more than the gain does.

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format, Rounding
 from tolmodel.model.cumulants import Error
@@ -55,6 +57,11 @@ class Sums(ABC):
     def example(self) -> Array:
         """A result of each scenario with all its bits, where `value` may be only a bound."""
         return self.value
+
+    @property
+    def bias_size(self) -> Array:
+        """The magnitude of the bias that each scenario adds to its sum."""
+        return np.abs(self.value - self.total)
 
     @abstractmethod
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:

@@ -72,7 +72,7 @@ class Attention(Layer):
             queries = drawn_queries(sources, problem.dtype, lengths, *sizes)
         else:
             queries = _given_queries(problem)
-        return (partial(attend, some, problem["style"]) for some in queries)
+        return (partial(attend, some, problem["style"], problem["score_scale"]) for some in queries)
 
     def assumptions(self, problem: Problem) -> list[str]:
         mask = "no mask but the causal one" if problem["causal"] else "no mask"

@@ -66,8 +66,8 @@ def _over(weights: Array, values: Array) -> Array:
     return weights @ values if values.ndim == 2 else (weights[:, None] @ values)[:, 0]
 
 
-def attend(queries: Queries, style: str | None, run: Run) -> Outputs:
-    """`style` is "math", "flash", or None for either."""
+def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outputs:
+    """`style` is "math", "flash", or None for either. The scores already hold `scale`."""
     row, o, n = queries.softmax, queries.result, queries.scores.n
     p, accum, size = row.p, run.accum, np.abs(queries.result)
     stored = run.kernel.input_precision or run.dtype
@@ -124,7 +124,7 @@ def attend(queries: Queries, style: str | None, run: Run) -> Outputs:
         dropped,
         cancels=drawn and size < np.sqrt(squares) / 4,
         lost=added.doubt,
-        held={("a score", accum): np.abs(row.top)},
+        held={("q @ k", accum): np.abs(row.top) / (min(abs(scale), 1) or 1)},
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format
@@ -98,8 +99,8 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
         for i, side in enumerate(sides):
             for step, part in side.parts.items():
                 tally((i, step), side, (part.doubt + np.sqrt(part.variance)) * outputs.ordinary)
-            out = (other if i and other else run).kernel.out_dtype
-            for (name, fmt), held in {("the result", out): size, **side.held}.items():
+            kernel = (other if i and other else run).kernel
+            for (name, fmt), held in _held(kernel, side).items():
                 tally((name, fmt), side, held >= fmt.max + fmt.spacing(fmt.max) / 2)
         error = errors[0] + errors[-1] if other else errors[0]
         kinds.append(_kinds(outputs, error, run.deviations))
@@ -125,6 +126,15 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
     )
     sizes = {key: amount / ordinary for key, amount in sums.items() if isinstance(key[1], Step)}
     return Summary(law, _steps(law, sizes, other == run), stalled[0] if stalled else None)
+
+
+def _held(kernel: Kernel, outputs: Outputs) -> dict[tuple[str, Format], Any]:
+    """Everything that may overflow. A split sum ends in `reduce_dtype`."""
+    held = {("the result", kernel.out_dtype): np.abs(outputs.value), **outputs.held}
+    for (name, fmt), size in outputs.held.items():
+        if fmt == kernel.accum_dtype and kernel.split_k > 1:
+            held[name, kernel.reduce_dtype] = size
+    return held
 
 
 def _overflow(name: str, fmt: Format, chance: float) -> str:
