@@ -277,3 +277,16 @@ def test_without_torch_the_emulator_imports_and_verify_says_what_to_install():
 def test_a_cast_that_never_rounds_is_refused():
     with pytest.raises(ValueError, match="must round to bfloat16"):
         verify(recommend("cast", "bf16", numel=64), kernel=lambda x: x, trials=1)
+
+
+def test_a_matrix_unit_is_emulated_in_the_described_blocks():
+    described = {"k": 1024, "numel": 512, "inputs": uniform(), "hardware": "a100"}
+    described |= {"out_dtype": "fp32", "reference": "exact"}
+    blocks, whole = (
+        verify(recommend("matmul", "fp16", order=order, **described), trials=1)
+        for order in (blocked(32), "sequential")
+    )
+    assert blocks.passed
+    assert whole.passed
+    # Truncation's bias follows the running sum, which a block keeps 32 times smaller.
+    assert 16 < whole.devices["cpu"].bias / blocks.devices["cpu"].bias < 128

@@ -4,6 +4,7 @@ import numpy as np
 
 from tolmodel.describe.hardware import PROMOTION_INTERVAL, TensorCore
 from tolmodel.describe.kernel import Kernel
+from tolmodel.describe.orders import Blocked
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.emulation import Accumulator, over_runs, split
 from tolmodel.formats import Array, Format, fp32
@@ -12,15 +13,19 @@ from tolmodel.formats import Array, Format, fp32
 def reduce(products: Array, kernel: Kernel, core: TensorCore) -> Array:
     """The unit's sum of exact `products`, of shape (elements, k), before the output cast.
 
-    Each of the kernel's `split_k` runs passes through the unit in sequence.
+    Each of the kernel's `split_k` runs passes through the unit in sequence. A blocked order adds
+    its blocks' sums outside the unit.
     """
     stored = core.stored if kernel.accum_dtype.holds(core.stored) else kernel.accum_dtype
 
     def total(run: Array) -> Array:
-        if core.stored == fp32 or kernel.fast_accum:
+        span = kernel.order.size if isinstance(kernel.order, Blocked) else run.shape[-1]
+        if core.stored != fp32 and not kernel.fast_accum:
+            span = min(span, PROMOTION_INTERVAL)
+        if span >= run.shape[-1]:
             return accumulate(run, core, stored)
-        partials = over_runs(run, PROMOTION_INTERVAL, lambda part: accumulate(part, core, stored))
-        return Accumulator(fp32).total(partials, "sequential")
+        partials = over_runs(run, span, lambda part: accumulate(part, core, stored))
+        return Accumulator(kernel.accum_dtype).total(partials, "sequential")
 
     return split(products, kernel, total)
 
