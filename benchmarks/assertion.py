@@ -15,8 +15,8 @@ from benchmarks.diagnosis import BF16, FP16, FP32, PLANTED, correct, cut
 from tolmodel import ops, recommend
 from tolmodel.checks import averages
 from tolmodel.checks.inspection import Inspection
-from tolmodel.describe import hardware
 from tolmodel.empirical import tensor_core
+from tolmodel.platforms import hardware
 
 # Loose enough to count.
 RATE = 0.1

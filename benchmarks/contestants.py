@@ -14,11 +14,11 @@ import torch
 import tolmodel
 from benchmarks.rules import TORCH_DTYPES
 from tolmodel import bf16, fp16, fp32, tf32
-from tolmodel.describe.hardware import tensor_core
 from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation
 from tolmodel.empirical import tensor_core as matrix_unit
 from tolmodel.formats import Format
+from tolmodel.platforms.hardware import tensor_core
 
 SIDE = 32  # Every result has SIDE x SIDE elements.
 NUMPY_DTYPES = {bf16: ml_dtypes.bfloat16, fp16: np.float16, fp32: np.float32}

@@ -12,7 +12,7 @@ import numpy as np
 
 import tolmodel
 from tolmodel import blocked, lognormal, normal, uniform
-from tolmodel.model import paths
+from tolmodel.model.sums import running_sums
 from tolmodel.ops import OPS
 
 NARROW = {"accum_dtype": "bf16", "reference": "exact"}
@@ -39,8 +39,8 @@ CELLS = [
 def main():
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     tols = [tolmodel.recommend(op, dtype, **description) for op, dtype, description in CELLS]
-    many, shares = 32 * paths.SCENARIOS, []
-    with mock.patch.object(paths, "SCENARIOS", many):
+    many, shares = 32 * running_sums.SCENARIOS, []
+    with mock.patch.object(running_sums, "SCENARIOS", many):
         for tol, cell in zip(tols, CELLS, strict=True):
             law = OPS[tol.problem.op].analyse(tol.problem).law
             shares.append(law.failure_rate(*tol) / tol.problem.element_rate)

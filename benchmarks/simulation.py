@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tolmodel.describe.hardware import tensor_core
 from tolmodel.empirical import arithmetic, emulation
 from tolmodel.empirical import tensor_core as matrix_unit
 from tolmodel.formats import fp64
+from tolmodel.platforms.hardware import tensor_core
 
 _PIECE = 2**21
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tolmodel import ops
 from tolmodel.checks.tensor_audit import audit_tensor
 from tolmodel.describe import values
-from tolmodel.describe.hardware import as_hardware
 from tolmodel.describe.kernel import as_reference
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
 from tolmodel.empirical import require_torch
 from tolmodel.errors import ToleranceWarning
+from tolmodel.platforms.hardware import as_hardware
 from tolmodel.report.judgement import Audit
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import Verification
@@ -167,7 +167,7 @@ def recommend_for(
     stated |= {"kwargs": ...} if kwargs else {}
     stated |= {} if grad_outputs is None else {"grad_outputs": ...}
     require_torch("recommend_for")
-    from tolmodel.empirical.tracing import program, recommendation
+    from tolmodel.tracing import program, recommendation
 
     traced = program.Program.of(fn, args, kwargs or {}, bool(options["gradients"]), grad_outputs)
     answer, found = recommendation.recommend(traced, options, stated)
@@ -187,7 +187,7 @@ def register_rule(op: object, rule: Callable[..., Any] | str | float) -> None:
             runs in float64: "exact", "rounded" (once, to nearest), or its further error in ULPs.
     """
     require_torch("register_rule")
-    from tolmodel.empirical.tracing import rules
+    from tolmodel.tracing import rules
 
     rules.register(op, rule)
 

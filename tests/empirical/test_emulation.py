@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tolmodel import bf16, blocked, fp16, fp32, fp64
-from tolmodel.describe import hardware
 from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation, tensor_core
 from tolmodel.empirical.arithmetic import exact_sum, products
 from tolmodel.formats import as_format
+from tolmodel.platforms import hardware
 
 E4M3 = as_format("e4m3")
 

@@ -8,10 +8,10 @@ import torch
 
 import tolmodel
 from tolmodel import bf16, blocked, fp16, fp32, fp64, probe, tf32
-from tolmodel.describe import hardware
 from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation, tensor_core
 from tolmodel.formats import as_float64, as_format
+from tolmodel.platforms import hardware
 
 BF16 = ml_dtypes.bfloat16
 

@@ -8,16 +8,16 @@ from scipy import stats
 from tolmodel import bf16, blocked, fp16, fp32, lognormal, normal, uniform
 from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation
-from tolmodel.model import paths
-from tolmodel.model.additions import GridErrors
-from tolmodel.model.cumulants import Error, Tail
-from tolmodel.model.equal_terms import constant_errors
+from tolmodel.model.errors.cumulants import Error, Tail
+from tolmodel.model.errors.distributions import Cast, ScenarioLaw
 from tolmodel.model.fit import narrowest_pair, round_up
-from tolmodel.model.law import Cast, ScenarioLaw
-from tolmodel.model.partial_sums import PartialSums
-from tolmodel.model.paths import weighted_paths
-from tolmodel.model.plans import groups_by_level, plans
-from tolmodel.model.terms import operand_terms, product_terms
+from tolmodel.model.sums import running_sums
+from tolmodel.model.sums.additions import GridErrors
+from tolmodel.model.sums.equal_terms import constant_errors
+from tolmodel.model.sums.partial_sums import PartialSums
+from tolmodel.model.sums.running_sums import weighted_paths
+from tolmodel.model.sums.summation_trees import groups_by_level, plans
+from tolmodel.model.sums.terms import operand_terms, product_terms
 
 
 @pytest.mark.parametrize("z", [1.0, 5.0, 11.0])
@@ -108,8 +108,8 @@ def test_the_shapes_of_like_groups_do_not_hang_on_the_last_bits():
     running = np.tril(np.ones((4, 4)))
     form, total = np.kron(np.eye(4), running.T @ running), np.full(16, 0.25)
     noise = 1e-15 * np.random.default_rng(0).standard_normal(form.shape)
-    moved = paths._shapes(form + noise + noise.T, total)[0]
-    np.testing.assert_allclose(moved, paths._shapes(form, total)[0], atol=1e-5)
+    moved = running_sums._shapes(form + noise + noise.T, total)[0]
+    np.testing.assert_allclose(moved, running_sums._shapes(form, total)[0], atol=1e-5)
 
 
 def test_a_result_just_below_a_power_of_two_passes_one_ulp():

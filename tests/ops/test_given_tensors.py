@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from tolmodel import ToleranceWarning, bf16, blocked, fp32, recommend, tf32
-from tolmodel.describe.hardware import tensor_core
 from tolmodel.empirical import emulation
 from tolmodel.empirical import tensor_core as matrix_unit
 from tolmodel.formats import as_float64
+from tolmodel.platforms.hardware import tensor_core
 
 pytestmark = pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
 

@@ -13,7 +13,7 @@ from scipy import stats
 import tolmodel
 from benchmarks.quantized import FORMATS, ask, read_back, snr_db, trial
 from tolmodel import lognormal, normal, recommend
-from tolmodel.model.quantizing import most_flips
+from tolmodel.model.quantized.quantizing import most_flips
 
 
 def randn(*shape, seed=0):

@@ -7,8 +7,8 @@ from scipy.stats import binom
 import tolmodel
 from tolmodel import bf16, blocked, constant, fp16, fp32, lognormal, normal, ops, uniform
 from tolmodel.formats import as_format
-from tolmodel.model.binomial import binomial_tail
-from tolmodel.model.draw_sum import mean_rounding
+from tolmodel.model.stochastic.binomial import binomial_tail
+from tolmodel.model.stochastic.draw_sum import mean_rounding
 
 CASE = dict(n=100_000, inputs=uniform(0, 100), numel=32)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tolmodel.empirical.tracing import simulation
+from tolmodel.tracing import simulation
 
 
 @pytest.fixture(autouse=True)

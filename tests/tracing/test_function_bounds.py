@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from benchmarks.function_cases import CASES, draw
 from benchmarks.functions import as_tuple, implementations, loosened, results, used
 from tolmodel import recommend_for
-from tolmodel.model.spread import independent_elements, spread
+from tolmodel.model.errors.deviations import independent_elements, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
 bf16 = torch.bfloat16

@@ -16,9 +16,9 @@ from tolmodel.checks import tails
 from tolmodel.checks.dependence import TIES, Dependence
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.binomial import DrawsLaw
-from tolmodel.model.casting import CastLaw, chance_error
-from tolmodel.model.law import Cast, ScenarioLaw
+from tolmodel.model.errors.distributions import Cast, ScenarioLaw
+from tolmodel.model.stochastic.binomial import DrawsLaw
+from tolmodel.model.stochastic.casting import CastLaw, chance_error
 from tolmodel.report.tolerance import Tolerance
 
 # The share of the flake rate that all averages get together.

@@ -7,9 +7,9 @@ import numpy as np
 from tolmodel.checks.tails import Histogram
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32, fp64
-from tolmodel.model.binomial import DrawsLaw
-from tolmodel.model.casting import CastLaw
-from tolmodel.model.law import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.stochastic.binomial import DrawsLaw
+from tolmodel.model.stochastic.casting import CastLaw
 from tolmodel.report.tolerance import Tolerance
 
 # Ops whose exact result is their input.

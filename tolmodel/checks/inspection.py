@@ -11,8 +11,8 @@ from tolmodel import ops
 from tolmodel.checks import averages, description, elements
 from tolmodel.checks.dependence import Dependence
 from tolmodel.formats import Format, array_format
+from tolmodel.model.errors.distributions import ScenarioLaw
 from tolmodel.model.fit import fit
-from tolmodel.model.law import ScenarioLaw
 from tolmodel.report.layout import Section, pair, share
 from tolmodel.report.tolerance import Tolerance
 

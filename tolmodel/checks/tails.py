@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import lambertw, logsumexp
 
 from tolmodel.formats import Array
-from tolmodel.model.cumulants import Tail
-from tolmodel.model.law import ScenarioLaw
+from tolmodel.model.errors.cumulants import Tail
+from tolmodel.model.errors.distributions import ScenarioLaw
 
 # Bins of a histogram in each binade. Values are rounded up, by at most 4%.
 _BINS = 16

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tolmodel.describe import values
-from tolmodel.describe.hardware import as_hardware
 from tolmodel.describe.orders import Order, as_order
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format, Rounding, as_format, fp32, tf32
+from tolmodel.platforms.hardware import as_hardware
 
 Parser = Callable[[Any, str], Any]
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tolmodel.describe.hardware import GPUS, as_hardware
 from tolmodel.describe.inputs import Given
 from tolmodel.errors import suggestion
 from tolmodel.formats import Array, Format, bf16, fp16, fp32, fp64, tf32
+from tolmodel.platforms.hardware import GPUS, as_hardware
 
 # ROCm builds of torch call their devices "cuda".
 ACCELERATORS = ("cuda", "xpu", "mps")

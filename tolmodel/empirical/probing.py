@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tolmodel.describe.hardware import GPUS, PROMOTION_INTERVAL, TensorCore, tensor_core
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked, Order
 from tolmodel.empirical import emulation
 from tolmodel.empirical.black_box import PRODUCTS, BlackBox
 from tolmodel.formats import Format, Rounding, bf16, fp16, fp32, fp64, tf32
+from tolmodel.platforms.hardware import GPUS, PROMOTION_INTERVAL, TensorCore, tensor_core
 from tolmodel.report.layout import Page, Section
 
 # The positions of +M, -M and t.

@@ -1,13 +1,13 @@
-"""A bit-level emulator of the matrix units in `describe/hardware.py`."""
+"""A bit-level emulator of the matrix units in `platforms/hardware.py`."""
 
 import numpy as np
 
-from tolmodel.describe.hardware import PROMOTION_INTERVAL, TensorCore
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.emulation import Accumulator, over_runs, split
 from tolmodel.formats import Array, Format, fp32
+from tolmodel.platforms.hardware import PROMOTION_INTERVAL, TensorCore
 
 
 def reduce(products: Array, kernel: Kernel, core: TensorCore) -> Array:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.random import Generator
 from tqdm import tqdm
 
-from tolmodel.describe.hardware import GPUS
 from tolmodel.describe.problem import Problem
 from tolmodel.empirical.devices import ACCELERATORS, Device, as_device
 from tolmodel.empirical.families import FAMILIES
 from tolmodel.empirical.family import Callback, CannotRun, Family, Runner
 from tolmodel.empirical.trials import Tally, affordable, comparisons, plan
 from tolmodel.formats import fp64
+from tolmodel.platforms.hardware import GPUS
 from tolmodel.report.faults import CAUGHT, any_of
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import DeviceResult, Verification

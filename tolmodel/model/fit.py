@@ -11,7 +11,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Format, bf16, fp16
 from tolmodel.model.analysis import Analysis, ErrorLaw, Step
-from tolmodel.model.law import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioLaw
 
 # Where they serve about equally, rtol is preferred: atol's share of the band counts this much more.
 _ATOL_PENALTY = 1.04

@@ -4,7 +4,7 @@ import numpy as np
 
 from tolmodel.formats import Array, Format, fp32
 from tolmodel.model.analysis import GAIN
-from tolmodel.model.law import SampledLaw
+from tolmodel.model.errors.distributions import SampledLaw
 
 
 def output_faults(

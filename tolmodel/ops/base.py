@@ -19,8 +19,8 @@ from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format
 from tolmodel.model.analysis import Analysis, Step
-from tolmodel.model.cumulants import Error
-from tolmodel.model.law import ScenarioLaw
+from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.distributions import ScenarioLaw
 
 COMMON_ARGUMENTS: dict[str, Parser] = {
     "dtype": value_format,

@@ -14,10 +14,15 @@ from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
 from tolmodel.model.analysis import GAIN, Analysis, ErrorLaw, Step
-from tolmodel.model.casting import ASSERTION_MARGIN, FAULT_SAMPLES, CastLaw, overflow_limit
-from tolmodel.model.cells import Cells, place
+from tolmodel.model.errors.distributions import SampledLaw
 from tolmodel.model.fit import comparison_margin, round_up
-from tolmodel.model.law import SampledLaw
+from tolmodel.model.stochastic.casting import (
+    ASSERTION_MARGIN,
+    FAULT_SAMPLES,
+    CastLaw,
+    overflow_limit,
+)
+from tolmodel.model.stochastic.grid_positions import Cells, place
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
 # The law is integrated in closed form within a piece, so these only follow the density.

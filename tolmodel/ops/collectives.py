@@ -11,7 +11,7 @@ from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64, fp32
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.comparison import Side
+from tolmodel.model.sums.comparison import Side
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.ops.reduction import Part, Reduction
 from tolmodel.ops.tensors import Tensors

@@ -9,19 +9,19 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tolmodel.describe import layout, values
-from tolmodel.describe.hardware import tensor_core
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
 from tolmodel.formats import as_float64, fp32, tf32
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.comparison import Side
 from tolmodel.model.sampling import REACH
-from tolmodel.model.terms import product_terms
+from tolmodel.model.sums.comparison import Side
+from tolmodel.model.sums.terms import product_terms
 from tolmodel.ops.matmul import TILE_VALUES
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
 from tolmodel.ops.tensors import Tensors
+from tolmodel.platforms.hardware import tensor_core
 
 
 def _sizes(value: Any, argument: str) -> int | tuple[int, ...]:

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe import layout, values
-from tolmodel.describe.hardware import GPUS
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, bf16, fp16
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.comparison import Side
-from tolmodel.model.row_features import Features, Reader
-from tolmodel.model.survey import Survey
+from tolmodel.model.sums.comparison import Side
+from tolmodel.model.sums.row_features import Features, Reader
+from tolmodel.model.sums.tensor_summary import Survey
 from tolmodel.ops.reduction import Part, shorter_lengths
 from tolmodel.ops.sum import AlongAxis
 from tolmodel.ops.tensors import Tensors
+from tolmodel.platforms.hardware import GPUS
 
 
 class Cumsum(AlongAxis):

@@ -14,13 +14,13 @@ from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64
 from tolmodel.model.analysis import Alternative, Analysis
-from tolmodel.model.derivation import STALL_ADVICE
-from tolmodel.model.law import SampledLaw
+from tolmodel.model.errors.distributions import SampledLaw
 from tolmodel.model.layers.faults import fault_laws
 from tolmodel.model.layers.outputs import Piece, summarise
 from tolmodel.model.layers.roundings import FUNCTION_ULPS
 from tolmodel.model.layers.rows import Rows, drawn_rows
-from tolmodel.model.random_sums import check_range
+from tolmodel.model.sums.derivation import STALL_ADVICE
+from tolmodel.model.sums.random_sums import check_range
 from tolmodel.ops.base import COMMON_ARGUMENTS, NOTHING_TO_COMPARE, Op
 
 _ROUNDINGS = (

@@ -10,7 +10,7 @@ from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
 from tolmodel.formats import as_float64, bf16, fp16
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.comparison import Side
+from tolmodel.model.sums.comparison import Side
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
 from tolmodel.ops.tensors import Tensors

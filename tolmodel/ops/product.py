@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe import layout
-from tolmodel.describe.hardware import GPUS
 from tolmodel.describe.inputs import Given, Input, as_input, normal
 from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, Kernel, Parser, value_format
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, fp32, tf32
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.comparison import Side
+from tolmodel.model.sums.comparison import Side
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.ops.reduction import Reduction
 from tolmodel.ops.sum import AlongAxis
+from tolmodel.platforms.hardware import GPUS
 
 
 def _operand_formats(value: Any, argument: str) -> Format | tuple[Format, ...]:

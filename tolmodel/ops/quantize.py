@@ -15,13 +15,13 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import suggestion
 from tolmodel.formats import Array, Format, as_float64, fp32
 from tolmodel.formats.scaled import BLOCK_FORMATS, Scaled, as_scaled
-from tolmodel.model import fidelity, quantizing
 from tolmodel.model.analysis import GAIN, Alternative, Analysis, ErrorLaw, Step
-from tolmodel.model.blocks import OUTER_SHARE, largest_of, outer_maxima
-from tolmodel.model.casting import FAULT_SAMPLES
-from tolmodel.model.law import SampledLaw
-from tolmodel.model.quantizing import ARITHMETIC, ScaleLaw, WorstLaw
-from tolmodel.model.random_sums import check_range
+from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.quantized import fidelity, quantizing
+from tolmodel.model.quantized.blocks import OUTER_SHARE, largest_of, outer_maxima
+from tolmodel.model.quantized.quantizing import ARITHMETIC, ScaleLaw, WorstLaw
+from tolmodel.model.stochastic.casting import FAULT_SAMPLES
+from tolmodel.model.sums.random_sums import check_range
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
 # Fused and unfused RMS norms differ by under one float32 ULP on average, and by up to about four.

@@ -14,12 +14,12 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import fp32
 from tolmodel.model.analysis import Alternative, Analysis
-from tolmodel.model.comparison import Comparison, Side, compare, merged
-from tolmodel.model.derivation import derivation, stall_warning
-from tolmodel.model.faults import fault_laws
-from tolmodel.model.law import SampledLaw
-from tolmodel.model.random_sums import RandomSums, check_range
-from tolmodel.model.sums import Sums
+from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.sums.base import Sums
+from tolmodel.model.sums.comparison import Comparison, Side, compare, merged
+from tolmodel.model.sums.derivation import derivation, stall_warning
+from tolmodel.model.sums.faults import fault_laws
+from tolmodel.model.sums.random_sums import RandomSums, check_range
 from tolmodel.ops.base import NOTHING_TO_COMPARE, Op
 
 # Sums of one length, and the share of the compared elements that they stand for.

@@ -14,13 +14,19 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64, bf16, fp32
 from tolmodel.formats.scaled import Scaled, as_scaled
-from tolmodel.model import fidelity
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.comparison import Comparison, Side
-from tolmodel.model.fidelity import Operand, ProductBlocks
-from tolmodel.model.law import SampledLaw
-from tolmodel.model.quantizing import ARITHMETIC, extremes, joined, row_pieces, worst_elements
-from tolmodel.model.scaled_sums import MeasuredSums, ScaledSide, ScaledSums, SimulatedSums
+from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.quantized import fidelity
+from tolmodel.model.quantized.fidelity import Operand, ProductBlocks
+from tolmodel.model.quantized.quantizing import (
+    ARITHMETIC,
+    extremes,
+    joined,
+    row_pieces,
+    worst_elements,
+)
+from tolmodel.model.quantized.scaled_sums import MeasuredSums, ScaledSide, ScaledSums, SimulatedSums
+from tolmodel.model.sums.comparison import Comparison, Side
 from tolmodel.ops import quantize
 from tolmodel.ops.matmul import Matmul, _as_rows
 from tolmodel.ops.reduction import Part

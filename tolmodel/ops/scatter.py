@@ -11,7 +11,7 @@ from tolmodel.describe.inputs import Given, as_input
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS, Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64
-from tolmodel.model.comparison import Side
+from tolmodel.model.sums.comparison import Side
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.ops.reduction import Part, shorter_lengths
 from tolmodel.ops.sum import AlongAxis

@@ -14,17 +14,17 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import Alternative, Analysis, Step
-from tolmodel.model.binomial import DrawsLaw
-from tolmodel.model.cells import Cells, place
-from tolmodel.model.draw_faults import draw_faults
-from tolmodel.model.draw_mean import (
+from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
+from tolmodel.model.stochastic.binomial import DrawsLaw
+from tolmodel.model.stochastic.draw_mean import (
     FEW_DRAWS,
     averaging_kernels,
     draws_law,
     input_limit,
     worst_values,
 )
-from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
+from tolmodel.model.stochastic.faults import draw_faults
+from tolmodel.model.stochastic.grid_positions import Cells, place
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, source
 

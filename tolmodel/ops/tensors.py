@@ -8,10 +8,10 @@ from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64
-from tolmodel.model.comparison import Side, view_pairs
-from tolmodel.model.operand_shifts import OperandShifts
-from tolmodel.model.row_features import Reader
-from tolmodel.model.survey import Survey
+from tolmodel.model.sums.comparison import Side, view_pairs
+from tolmodel.model.sums.operand_shifts import OperandShifts
+from tolmodel.model.sums.row_features import Reader
+from tolmodel.model.sums.tensor_summary import Survey
 
 
 class Tensors:

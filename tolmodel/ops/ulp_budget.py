@@ -10,7 +10,7 @@ from tolmodel.describe.inputs import normal
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, ulp
 from tolmodel.model.analysis import GAIN, Analysis, ErrorLaw, Step
-from tolmodel.model.law import SampledLaw
+from tolmodel.model.errors.distributions import SampledLaw
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
 _SAMPLES = 2**14

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tolmodel.model.analysis import Analysis, ErrorLaw
-from tolmodel.model.law import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioLaw
 from tolmodel.report.layout import Section, share
 
 # A fault counts as caught when at least this share of runs fails.

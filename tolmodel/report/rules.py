@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tolmodel.model.errors.distributions import ScenarioLaw
 from tolmodel.model.fit import comparison_margin, round_up, rtol_floor, smallest_atol
-from tolmodel.model.law import ScenarioLaw
 
 if TYPE_CHECKING:
     from tolmodel.report.tolerance import Tolerance

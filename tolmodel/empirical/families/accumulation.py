@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from tolmodel.describe.hardware import TensorCore
 from tolmodel.describe.orders import Blocked
 from tolmodel.empirical import emulation, tensor_core
 from tolmodel.empirical.arithmetic import Terms, cast, exact_sum
@@ -18,6 +17,7 @@ from tolmodel.empirical.families.ordered import Ordered
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Operands, Runner
 from tolmodel.formats import Array, Format, as_float64, fp32, fp64, tf32
 from tolmodel.model.analysis import GAIN
+from tolmodel.platforms.hardware import TensorCore
 
 # Rough costs in seconds: a term in torch, in numpy's own types and in any other format, and one
 # pass of an emulation's Python loop.

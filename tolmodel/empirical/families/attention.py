@@ -10,7 +10,6 @@ from numpy.random import Generator
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tolmodel.describe.hardware import TensorCore, tensor_core
 from tolmodel.empirical import tensor_core as matrix_unit
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.families.accumulation import TorchOp
@@ -18,6 +17,7 @@ from tolmodel.empirical.families.layers import Layer, Machine
 from tolmodel.empirical.family import BATCH_SECONDS, DRAW_SECONDS, Batch, Callback, Runner
 from tolmodel.formats import Array, fp32
 from tolmodel.ops.attention import batch_shape, head_of
+from tolmodel.platforms.hardware import TensorCore, tensor_core
 
 # Products that an emulation holds at once.
 _PIECE = 2**21

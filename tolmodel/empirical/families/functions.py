@@ -10,11 +10,11 @@ from torch import Tensor
 
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.family import Batch, Callback, CannotRun, Family, Operands, Runner, in_turn
-from tolmodel.empirical.tracing.program import Program
-from tolmodel.empirical.tracing.run import Run
-from tolmodel.empirical.tracing.trace import Trace
 from tolmodel.formats import Array, as_float64, fp64
 from tolmodel.model.analysis import GAIN
+from tolmodel.tracing.program import Program
+from tolmodel.tracing.run import Run
+from tolmodel.tracing.trace import Trace
 
 
 class Function(Family):

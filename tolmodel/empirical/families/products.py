@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from numpy.random import Generator
 
-from tolmodel.describe.hardware import TensorCore, tensor_core
 from tolmodel.empirical.arithmetic import Terms, products
 from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
 from tolmodel.empirical.families.sums import Rows
 from tolmodel.empirical.family import Operands, Runner
 from tolmodel.formats import Format, Rounding, fp32
+from tolmodel.platforms.hardware import TensorCore, tensor_core
 
 
 class Product(Accumulation):

@@ -11,12 +11,12 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from tolmodel.describe.hardware import TensorCore
 from tolmodel.empirical import emulation
 from tolmodel.empirical.arithmetic import Terms, cast, products, two_sum
 from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
 from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, fp64
+from tolmodel.platforms.hardware import TensorCore
 
 # torch shares a whole-tensor reduction among its threads from this many elements up.
 _GRAIN_SIZE = 32768

@@ -13,13 +13,13 @@ import numpy as np
 
 from tolmodel.formats import Array, Format, fp32
 from tolmodel.model.analysis import Step
-from tolmodel.model.cumulants import Error
+from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.layers.inner_sums import features, sum_error
 from tolmodel.model.layers.outputs import Outputs
 from tolmodel.model.layers.roundings import Run, half_step, repeats, rounding, within
 from tolmodel.model.layers.rows import Rows
 from tolmodel.model.layers.softmax import Exponentials, sum_step
-from tolmodel.model.plans import Level
+from tolmodel.model.sums.summation_trees import Level
 
 # The cubic that torch's 16-bit flash kernel has for exp on x86 (Vectorized::fexp_u20) is off by
 # up to 1.1e-4 in the exponent of 2.

@@ -10,7 +10,7 @@ import numpy as np
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Rounding
 from tolmodel.model.analysis import GAIN
-from tolmodel.model.law import SampledLaw
+from tolmodel.model.errors.distributions import SampledLaw
 from tolmodel.model.layers.outputs import Piece, runs
 
 # About this many of the test's own results are kept.

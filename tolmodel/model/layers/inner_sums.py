@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tolmodel.formats import Array, Format
-from tolmodel.model.comparison import Side
-from tolmodel.model.cumulants import Error, envelope
-from tolmodel.model.given_sums import GivenSums
+from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.layers.roundings import Run, trimmed
 from tolmodel.model.layers.rows import Rows
-from tolmodel.model.plans import Level
-from tolmodel.model.row_features import Features, measure
+from tolmodel.model.sums.comparison import Side
+from tolmodel.model.sums.given_sums import GivenSums
+from tolmodel.model.sums.row_features import Features, measure
+from tolmodel.model.sums.summation_trees import Level
 
 # The terms that values `x` would give in the rows with these indices.
 Transform = Callable[[Array, Any], Array]

@@ -11,7 +11,7 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
 from tolmodel.model.analysis import Step
-from tolmodel.model.cumulants import Error
+from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.layers.inner_sums import row_sum
 from tolmodel.model.layers.outputs import Outputs
 from tolmodel.model.layers.roundings import (

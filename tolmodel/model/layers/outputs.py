@@ -12,8 +12,8 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format
 from tolmodel.model.analysis import Step
-from tolmodel.model.cumulants import Error
-from tolmodel.model.law import Cast, ScenarioLaw
+from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.distributions import Cast, ScenarioLaw
 from tolmodel.model.layers.roundings import Run, trimmed
 
 # Below this, fourth powers leave float64. Smaller results count as all error.

@@ -16,8 +16,8 @@ from tolmodel.model import sampling
 from tolmodel.model.layers.attention import Queries
 from tolmodel.model.layers.norms import wide_scores
 from tolmodel.model.layers.rows import SCENARIOS, Rows, ranked_scores
-from tolmodel.model.partial_sums import PartialSums
-from tolmodel.model.terms import Terms, operand_terms
+from tolmodel.model.sums.partial_sums import PartialSums
+from tolmodel.model.sums.terms import Terms, operand_terms
 
 # Draws of the values for each row, and how many of its first keys have values that reach far out.
 _DRAWS, _LEADING = 5, 3

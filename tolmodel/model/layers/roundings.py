@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.cumulants import Error
+from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.sampling import REACH
 
 # The budget of exp, log and rsqrt. CPU libraries keep within 1 ULP, and GPUs' within 2.

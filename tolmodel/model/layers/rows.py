@@ -16,7 +16,7 @@ from scipy.special import logsumexp, ndtr, ndtri
 from tolmodel.describe.inputs import Distribution
 from tolmodel.formats import Array, Format
 from tolmodel.model.sampling import REACH
-from tolmodel.model.terms import Terms, operand_terms
+from tolmodel.model.sums.terms import Terms, operand_terms
 
 SCENARIOS = 1536
 # Ranks are listed one by one from each end, and then grow by this factor.

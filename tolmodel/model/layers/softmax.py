@@ -7,7 +7,7 @@ import numpy as np
 
 from tolmodel.formats import Array
 from tolmodel.model.analysis import Step
-from tolmodel.model.cumulants import Error
+from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.layers.inner_sums import Transform, row_sum
 from tolmodel.model.layers.outputs import Outputs
 from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step, within

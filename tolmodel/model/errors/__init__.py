@@ -1,0 +1,1 @@
+"""An error's distribution: its cumulants, its tails, and two results compared."""

@@ -1,0 +1,1 @@
+"""Formats whose codes share a scale."""

@@ -1,0 +1,204 @@
+"""The laws of one quantisation: against its input, and against another kernel's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+from scipy.special import pdtr, pdtrc
+
+from tolmodel.describe.inputs import Distribution
+from tolmodel.formats import Array, fp32
+from tolmodel.formats.scaled import Scaled
+from tolmodel.model import sampling
+from tolmodel.model.analysis import ErrorLaw
+from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.quantized.blocks import beyond, largest_of
+
+# A kernel's float32 arithmetic: the scale, its reciprocal, two products, and four in the assertion.
+ARITHMETIC = 8 * fp32.unit_roundoff
+# The relative width over which a density is read.
+_SLICE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleLaw:
+    """Draws that share a scale in groups of `group`, against the draws themselves.
+
+    The scale is `scales[i]` where the group's largest magnitude is in (edges[i], edges[i + 1]].
+    Each code fails on two intervals of the input, whose chances come from the distribution.
+    """
+
+    source: Distribution
+    format: Scaled
+    group: int
+    edges: Array
+    scales: Array
+
+    @classmethod
+    def of(cls, source: Distribution, fmt: Scaled, group: int, outer: float) -> "ScaleLaw":
+        edges = largest_of(source, group, np.linspace(-6, sampling.REACH, 71))
+        if fmt.rules != ("amax",):
+            # Every rule's thresholds are among these: 16 to a binade, from NVFP4's outer scale.
+            anchor = float(fmt.scale(outer, outer)) * fmt.element.max / 7
+            anchor = 1.0 if not fmt.block or fmt.is_mx else anchor if outer else fmt.element.max
+            first, last = np.floor(np.log2(edges[[0, -1]] / anchor))
+            grid = np.outer(2 ** np.arange(first, last + 1), np.arange(16, 32) / 16) * anchor
+            edges = np.union1d(edges[-1:], grid[grid < edges[-1]])
+        inside = np.unique(edges) * (1 - 1e-9)
+        scales = fmt.scale(inside, np.maximum(outer, inside))
+        last_of_run = np.append(np.diff(scales) > 0, True)
+        edges = np.append(0, np.unique(edges)[last_of_run])
+        return cls(source, fmt, group, edges, scales[last_of_run])
+
+    @cached_property
+    def cells(self) -> tuple[Array, Array]:
+        """For each scale, what the codes read back as, and the inputs that lie between them."""
+        element = self.format.element
+        codes = element.value_at(np.arange(int(element.index(element.max)) + 1))
+        bounds = np.concatenate([[0], (codes[:-1] + codes[1:]) / 2, [np.inf]])
+        return self.scales[:, None] * codes, self.scales[:, None] * bounds
+
+    @cached_property
+    def _others(self) -> tuple[Array, Array]:
+        """The chance that the others' largest is under each upper edge, and between the edges."""
+        with np.errstate(divide="ignore"):
+            below = np.log1p(-beyond(self.source, self.edges[1:]))
+        log = (self.group - 1) * np.maximum(below, -700)
+        return np.exp(log)[:, None], np.diff(np.expm1(log), prepend=-1)[:, None]
+
+    def chance(self, low: Any, high: Any) -> Array:
+        """For each scale, the chance that it applies and the magnitude is in (low, high]."""
+        bottom, top = self.edges[:-1, None], self.edges[1:, None]
+        high = np.minimum(high, top)
+        low = np.minimum(low, high)
+        from_low, from_high = beyond(self.source, low), beyond(self.source, high)
+        # Above the lower edge a value sets the scale itself, whatever the others are.
+        from_edge = np.clip(beyond(self.source, bottom), from_high, from_low)
+        under, between = self._others
+        return (from_low - from_edge) * between + (from_edge - from_high) * under
+
+    @property
+    def mean_magnitude(self) -> float:
+        z = np.linspace(-sampling.REACH, sampling.REACH, 461, dtype=float)
+        return float(
+            np.average(np.abs(self.source.at_score(z)), weights=sampling.normal_density(z))
+        )
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        values, bounds = self.cells
+        rtol = min(rtol - ARITHMETIC, 1 - 1e-9)
+        up = self.chance(bounds[:, :-1], np.minimum((values - atol) / (1 + rtol), bounds[:, 1:]))
+        down = self.chance(np.maximum((values + atol) / (1 - rtol), bounds[:, :-1]), bounds[:, 1:])
+        return min(float(up.sum() + down.sum()), 1.0)
+
+    def flips(self, jitter: float) -> tuple[SampledLaw, float, float]:
+        """Against a kernel whose inputs differ by `jitter` of themselves, on average.
+
+        The law of the differences, and the chances that a code flips and that a scale does: the
+        density at each threshold, times the distance within which the two fall on either side.
+        """
+        values, bounds = self.cells
+        ties, fmt = bounds[:, 1:-1], self.format
+        codes = self.chance(ties * (1 - _SLICE / 2), ties * (1 + _SLICE / 2)) * jitter / _SLICE
+        # Any threshold may come within reach under a scale between those that are followed.
+        reachable = self.chance(0, np.inf) * beyond(self.source, ties / 2) * jitter / ties.shape[1]
+        parts = [
+            (np.maximum(codes, reachable * fmt.has_float_scale), values[:, :-1], np.diff(values))
+        ]
+        moved = 0.0
+        for i, edge in enumerate(self.edges[1:-1] if fmt.rules != ("amax",) else ()):
+            near = 1 - beyond(self.source, edge * np.array([1 - _SLICE / 2, 1 + _SLICE / 2]))
+            chance = float(np.diff(near**self.group)[0]) * jitter / _SLICE
+            cuts = np.unique(np.minimum(bounds[i : i + 2], edge))
+            share = -np.diff(beyond(self.source, cuts)) / max(near[0], 1e-300)
+            x = np.append((cuts[:-1] + cuts[1:]) / 2, edge)
+            one, other = (fmt.codes(x, scale) * scale for scale in self.scales[i : i + 2])
+            weight = chance * np.append(share, 1 / self.group)
+            parts.append((weight, np.minimum(one, other), np.abs(one - other)))
+            moved += chance
+        weight, expected, step = (np.concatenate([p[i].ravel() for p in parts]) for i in range(3))
+        law = SampledLaw(weight, expected, step + (2 * jitter + ARITHMETIC) * (expected + step))
+        return law, float(codes.sum()), moved
+
+
+@dataclass(frozen=True, eq=False)
+class WorstLaw:
+    """The worst of several kernels' laws. `lost` is the chance of what none of them follows."""
+
+    laws: Sequence[ErrorLaw]
+    mean_magnitude: float
+    lost: float = 0.0
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        return min(max(law.failure_rate(atol, rtol) for law in self.laws) + self.lost, 1.0)
+
+
+def most_flips(codes: float, scales: float, group: int, rate: float) -> int:
+    """The count that is exceeded with at most this chance.
+
+    Single codes and whole groups flip independently and rarely, so both counts are Poisson, with
+    the means `codes` and `scales`.
+    """
+    reach = sampling.REACH * (math.sqrt(scales) + sampling.REACH / 3)
+    moved = np.arange(max(math.floor(scales - reach), 0), math.ceil(scales + reach))
+    chance = np.where(
+        moved > scales,
+        pdtrc(np.maximum(moved - 1, 0), scales) - pdtrc(moved, scales),
+        np.diff(pdtr(moved, scales), prepend=0),
+    )
+
+    def exceeded(count: int) -> bool:
+        left = count - group * moved
+        return chance @ np.where(left < 0, 1, pdtrc(np.maximum(left, 0), codes)) > rate
+
+    low, high = -1, 1
+    while exceeded(high):
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if exceeded(middle) else (low, middle)
+    return high
+
+
+def extremes(fmt: Scaled, x: Array, outer: Any, jitter: float) -> tuple[Array, Array, Any]:
+    """The least and the most magnitude that each value can read back as, and whether it can flip,
+    while values and scales move against one another by up to `jitter` of themselves."""
+    size, found = np.abs(x), []
+    nudges = (1 - jitter, 1 + jitter) if jitter else (1.0,)
+    stepped = fmt.rules != ("amax",)
+    for block_nudge, nudge in product(nudges if stepped else (1.0,), nudges):
+        scales = fmt.scales(size, outer, block_nudge)
+        found.append((fmt.codes(size * nudge, scales), scales))
+    flips = np.logical_or.reduce([(c != found[0][0]) | (s != found[0][1]) for c, s in found])
+    values = [codes * scales for codes, scales in found]
+    return np.minimum.reduce(values), np.maximum.reduce(values), flips
+
+
+def row_pieces(fmt: Scaled, x: Array, most: int) -> Iterator[tuple[slice, Array, Any]]:
+    """Some rows of a matrix at a time, with the largest magnitude under their outer scales."""
+    top = None if fmt.scaling == "row" else np.array(max(x.max(initial=0), -x.min(initial=0)))
+    step = max(most // max(x.shape[-1], 1), 1)
+    for start in range(0, len(x), step):
+        rows = slice(start, start + step)
+        yield rows, x[rows], fmt.outer(x[rows]) if top is None else top
+
+
+def worst_elements(expected: Array, difference: Array, numel: int) -> SampledLaw:
+    """Known magnitudes and errors, merged within each 256th of a binade to their worst."""
+    key = expected.ravel().view(np.int64) >> 44
+    low = key[key > 0].min(initial=key.max())
+    key = np.maximum(key - low + 1, 0)
+    count = np.bincount(key)
+    least, most = np.full(len(count), np.inf), np.zeros(len(count))
+    np.minimum.at(least, key, expected.ravel())
+    np.maximum.at(most, key, difference.ravel())
+    return SampledLaw(count[count > 0] / numel, least[count > 0], most[count > 0])
+
+
+def joined(laws: Sequence[SampledLaw]) -> SampledLaw:
+    columns = zip(*((law.weight, law.expected, law.difference) for law in laws), strict=True)
+    return SampledLaw(*map(np.concatenate, columns))

@@ -1,0 +1,1 @@
+"""One cast, and the mean of many stochastic ones."""

@@ -1,0 +1,1 @@
+"""Accumulation in any order, on any unit."""

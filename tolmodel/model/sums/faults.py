@@ -1,0 +1,83 @@
+"""What faulty reductions would return: central estimates, rounded for real."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tolmodel.describe.kernel import Kernel
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Array, Format, fp64
+from tolmodel.model import sampling
+from tolmodel.model.analysis import GAIN
+from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.distributions import Cast, SampledLaw
+from tolmodel.model.sums.base import Sums
+from tolmodel.model.sums.comparison import Outcome, Side, outcome
+
+# Draws of the noise for each scenario. They are twice as wide as the noise, and weighted back.
+_DRAWS = 8
+
+
+def fault_laws(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledLaw]:
+    kernel, value = side.kernel, sums.example / side.divisor
+    z = 2 * sampling.noise(_DRAWS, 2**14, stream=7)
+    z = np.take(z, np.arange(len(value)), axis=1, mode="wrap")
+    weight = sums.weight * np.exp(-3 * z * z / 8)
+    weight /= weight.sum() or 1.0
+    rng = np.random.default_rng(0)
+
+    def rounding_error(x: Array, cast: Cast | None) -> Any:
+        if cast is None or cast.format == fp64:
+            return 0.0
+        inside = np.clip(x * sums.unit, -cast.format.max, cast.format.max)
+        return cast.format.round(inside, cast.rounding, rng) / sums.unit - x
+
+    def noise(error: Error) -> Array:
+        return error.bias + np.clip(np.sqrt(error.variance) * z, -error.cap, error.cap)
+
+    reference = problem.reference.format
+    expected_error = rounding_error(value, Cast(reference) if reference else None)
+    expected = np.broadcast_to((value + expected_error) * sums.unit, z.shape).ravel()
+
+    def law(error: Array, cast: Cast | None) -> SampledLaw:
+        difference = error + rounding_error(value + error, cast) - expected_error
+        difference = np.broadcast_to(difference * sums.unit, z.shape)
+        return SampledLaw(weight.ravel(), expected, difference.ravel())
+
+    correct = outcome(sums, side)
+    # A kernel of unknown order or hardware may be far more accurate than its bound.
+    known = kernel.order != "any" and len(side.plans(sums.n)) == 1
+    own = noise(correct.error if known else Error())
+    laws = {
+        "zeros": law(-value, None),
+        "gain": law(own + (GAIN - 1) * value, correct.cast),
+        "dropped_term": law(own - sums.one_term / side.divisor, correct.cast),
+    }
+    narrow = side.dtypes[0] if side.dtypes[0].precision >= 8 else kernel.out_dtype
+    if sums.n > 2 and narrow.precision < kernel.accum_dtype.precision:
+        faulty = _with_accumulator(sums, side, narrow)
+        overflows = sum(faulty.overflows.values())
+        laws["narrow_accumulator"] = law(
+            np.where(overflows, 1e30, noise(faulty.error)), faulty.cast
+        )
+    if not kernel.out_dtype.holds(kernel.reduce_dtype) and kernel.rounding != "truncate":
+        laws["truncation"] = law(own, Cast(kernel.out_dtype, "truncate"))
+    if "stochastic" in (kernel.rounding, kernel.accum_rounding):
+        plain: dict[str, Any] = {
+            name: "nearest"
+            for name in ("rounding", "accum_rounding")
+            if getattr(kernel, name) == "stochastic"
+        }
+        faulty = outcome(sums, replace(side, kernel=_in_sequence(replace(kernel, **plain))))
+        laws["nearest"] = law(noise(faulty.error), faulty.cast)
+    return laws
+
+
+def _in_sequence(kernel: Kernel) -> Kernel:
+    return replace(kernel, order="sequential") if kernel.order == "any" else kernel
+
+
+def _with_accumulator(sums: Sums, side: Side, fmt: Format) -> Outcome:
+    kernel = replace(_in_sequence(side.kernel), accum_dtype=fmt, reduce_dtype=fmt, hardware="cpu")
+    return outcome(sums, replace(side, kernel=kernel, thread_partials=False))

@@ -1,0 +1,105 @@
+"""Running the caller's code without changing the caller's tensors or generators."""
+
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tolmodel.tracing.graph import defaults, leaves, mapped
+
+
+class Guard(TorchDispatchMode):
+    """A tensor that the run did not make is copied when first written, and the copy used after."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: set[StorageWeakRef] = set()
+        self._copies: dict[StorageWeakRef, Any] = {}
+        self._seen: set[int] = set()
+        self._undo, self._depth = ExitStack(), 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch imports its compiler at the first op, which takes seconds."""
+        return False
+
+    def __enter__(self) -> "Guard":
+        self._depth += 1
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        # A decomposition enters this mode again; only the outermost exit undoes anything.
+        self._depth -= 1
+        if not self._depth:
+            self._undo.close()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
+        given = dict(zip(defaults(op), args, strict=False)) | (kwargs or {})
+        tensors = list(leaves(list(given.values()), Tensor))
+        for tensor in tensors:
+            self._remember(tensor)
+        known = {storage_of(tensor) for tensor in tensors}
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return self.alias(op, given)
+        if (rng := given.get("generator")) is not None:
+            self._undo.callback(rng.set_state, rng.get_state())
+        written = list(leaves([given.get(name) for name in written_by(op)], Tensor))
+        for tensor in written:
+            if (key := storage_of(tensor)) not in self._made and key not in self._copies:
+                self._copies[key] = tensor.untyped_storage().clone()
+        own = {name: mapped(value, Tensor, self.current) for name, value in given.items()}
+        result = self.execute(op, given, own)
+        self._made.update(
+            key for x in leaves(result, Tensor) if (key := storage_of(x)) not in known
+        )
+        return result
+
+    def alias(self, op: Any, given: dict[str, Any]) -> Any:
+        return op(**given)
+
+    def execute(self, op: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
+        """Run on `own`, the arguments as this run has left them."""
+        return as_given(op(**own), given, own)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """The tensor with this run's writes."""
+        if not self._copies or (copy := self._copies.get(storage_of(tensor))) is None:
+            return tensor
+        return tensor.new_empty(0).set_(
+            copy, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+    def _remember(self, tensor: Tensor) -> None:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            raise TypeError("recommend_for follows dense tensors, not sparse, nested or meta ones")
+        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._seen:
+            self._seen.add(id(tensor))
+            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def as_given(result: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
+    """An op that writes in place must return the very tensor that it was given."""
+    pairs = zip(*(leaves(list(x.values()), Tensor) for x in (own, given)), strict=True)
+    originals = {id(copy): tensor for copy, tensor in pairs}
+    if isinstance(result, tuple):
+        return tuple(originals.get(id(x), x) for x in result)
+    return originals.get(id(result), result)
+
+
+@cache
+def written_by(op: Any) -> tuple[str, ...]:
+    """The arguments that an op writes to. Batch norm's schemas do not own up to theirs."""
+    if "batch_norm" in op.__name__ and "backward" not in op.__name__:
+        return "running_mean", "running_var"
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)

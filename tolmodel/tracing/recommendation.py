@@ -1,0 +1,125 @@
+"""From a program to a Tolerance for each of its outputs and gradients."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils import _pytree as pytree
+
+from tolmodel.describe.inputs import Given
+from tolmodel.describe.kernel import build_kernel, build_reference
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Format
+from tolmodel.model.analysis import Analysis
+from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.fit import fit
+from tolmodel.report.functions import Gradients, WithGradients
+from tolmodel.report.tolerance import Tolerance
+from tolmodel.tracing.analysis import jump_warning, solve
+from tolmodel.tracing.graph import View, widened
+from tolmodel.tracing.program import Key, Program
+from tolmodel.tracing.simulation import simulate
+from tolmodel.tracing.trace import Trace
+
+# An empty output: nothing can fail, and rtol stays on its floor.
+_NOTHING = Analysis(
+    ScenarioLaw(np.ones(1), np.zeros(1), Error().map(lambda _: np.zeros(1)), None, None),
+    "simulated",
+    (),
+    dict,
+)
+
+
+def recommend(
+    program: Program, options: Mapping[str, Any], stated: Mapping[str, Any]
+) -> tuple[Any, list[str]]:
+    """The tolerances in the outputs' structure, and their warnings. `stated` omits the defaults."""
+    trace = Trace(program, fused=options["fused"])
+    results = trace.results
+    if not trace.views and not results.has_tensor:
+        raise TypeError("fn must return tensors: one, or tuples, lists and dicts of them")
+    if program.gradients:
+        program = replace(program, grad_outputs=results.grad_outputs)
+        trace.program = program
+    problems = {
+        key: _problem(trace, key, view, options, stated) for key, view in trace.views.items()
+    }
+    simulation = simulate(trace, options["hardware"])
+    found: dict[Key | None, Tolerance] = {}
+    for key, problem in problems.items():
+        one = simulation.outputs.pop(key, None)
+        solved = solve(problem, one, simulation) if one else (_NOTHING, fit(problem, _NOTHING))
+        found[key] = Tolerance(problem, *solved)
+
+    warnings = [warning for tol in found.values() for warning in tol.analysis.warnings]
+    warnings += [
+        f"For the {tol.problem.stated['op']}, {warning}"
+        for tol in found.values()
+        for warning in tol.warnings[len(tol.analysis.warnings) :]
+        if tol.analysis.law.mean_magnitude
+    ]
+    deciding = [
+        node for node in trace.recorded if node.rule.jump == "hard" and node.before.roundings
+    ]
+    if (
+        deciding
+        and len(results.names) > sum(kind == "output" for kind, _ in trace.views)
+        and not any("jumps" in warning for warning in warnings)
+    ):
+        ops = ", ".join(sorted({node.label for node in deciding}))
+        warnings.append(jump_warning(ops) + "Correct kernels may return different integers.")
+
+    outputs = [found.get(("output", place)) for place in range(len(results.names))]
+    answer = pytree.tree_unflatten(outputs, results.structure)
+    if program.gradients:
+        each = {
+            name: pytree.tree_unflatten(map(found.get, keys), structure)
+            for name, (structure, keys) in results.inputs.items()
+        }
+        named = {name: entry for name, entry in each.items() if isinstance(name, str)}
+        gradients = Gradients((each[i] for i in range(len(program.args))), named)
+        answer = WithGradients(
+            answer, gradients, pytree.tree_unflatten(results.grad_outputs, results.structure)
+        )
+    return answer, list(dict.fromkeys(warnings))
+
+
+def _problem(
+    trace: Trace, key: Key, view: View, options: Mapping[str, Any], stated: Mapping[str, Any]
+) -> Problem:
+    program, out, reference = trace.program, view.format, options["reference"]
+    assert out is not None
+    if isinstance(reference, Format) and not reference.holds(out):
+        raise ValueError(f"reference={reference} is narrower than fn's {out} result")
+    part = (
+        f"output{trace.results.names[key[1]]} of"
+        if key[0] == "output"
+        else f"gradient for {key[1]} of"
+    )
+    inputs = [x.detach() for x in program.tensors if x.is_floating_point()] or [trace.eager[key]]
+    described = {"hardware": options["hardware"], "reference": reference}
+    # Whether eager torch itself keeps float32 inside, and so is one of the fused kernels.
+    wide = all(
+        widened(fmt) == fmt
+        for node in trace.recorded
+        for view in node.reads
+        if (fmt := view.format)
+    )
+    return Problem(
+        op="function",
+        dtypes=(out,),
+        inputs=tuple(map(Given, inputs)),
+        kernel=build_kernel(out, described, {}),
+        reference=build_reference(out, described, {}),
+        parameters=(
+            ("program", program),
+            ("key", key),
+            ("fused", options["fused"]),
+            ("covers_eager", wide or not options["fused"]),
+        ),
+        numel=view.numel,
+        flake_rate=options["flake_rate"],
+        stated={"op": f"{part} {program.name}", **stated},
+    )

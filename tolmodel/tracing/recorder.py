@@ -1,0 +1,220 @@
+"""Runs the caller's code as eager torch would, and writes down its aten ops."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from tolmodel.formats import Format, bf16, fp16, fp32
+from tolmodel.tracing import rules, stand_ins
+from tolmodel.tracing.graph import (
+    History,
+    Node,
+    Rule,
+    Store,
+    View,
+    defaults,
+    format_of,
+    leaves,
+    mapped,
+    widened,
+)
+from tolmodel.tracing.guard import Guard, as_given, storage_of, written_by
+
+aten = torch.ops.aten
+
+
+class Recorder(Guard):
+    """With `follower`, each node is simulated at once, and the code follows the simulation."""
+
+    def __init__(self, fused: bool, follower: Callable[..., Any] | None = None) -> None:
+        super().__init__()
+        self.fused, self.follower = fused, follower
+        self.nodes: list[Node] = []
+        self.stores: dict[StorageWeakRef, Store] = {}
+        # Whether a rounded value reaches Python or a shape, so that the ops may differ by run.
+        self.branches = False
+        # The op being decomposed, and the format that its intermediates may be rounded to.
+        self._within: tuple[str, Format | None] | None = None
+
+    def view(self, tensor: Tensor, *, made: bool = False) -> View:
+        key, storage = storage_of(tensor), tensor.untyped_storage()
+        if key not in self.stores:
+            dtype = tensor.dtype.to_real()
+            initial = None if made else tensor.new_empty(0, dtype=dtype).set_(storage)
+            self.stores[key] = Store(dtype, 0, tensor.device, initial)
+        store = self.stores[key]
+        store.size = storage.nbytes() // store.dtype.itemsize
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return View(store, tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg())
+
+    def alias(self, op: Any, given: dict[str, Any]) -> Any:
+        if composite := rules.composite(op):
+            with self:
+                return _call(composite, op, given)
+        for tensor in leaves(list(given.values()), Tensor):
+            self.view(tensor)
+        if op is aten.lift_fresh.default and not rules.is_round(literal := given["self"]):
+            # torch.tensor(0.1, dtype=...) has rounded its numbers before any op sees them.
+            result = literal.clone()
+            self._record(aten.clone.default, Rule("pointwise"), given, result, "tensor")
+            return result
+        return op(**given)
+
+    def execute(self, op: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
+        if composite := rules.composite(op):
+            with self:
+                return _call(composite, op, given)
+        rule = rules.lookup(op, own)
+        if not isinstance(rule, Rule):
+            return self._decompose(op, rule, given, own)
+        for tensor in leaves(list(given.values()), Tensor):
+            self.view(tensor)
+        result = as_given(_eager(op, own), given, own)
+        return self._record(op, rules.refined(rule, op, own, result), given, result)
+
+    def _decompose(self, op: Any, parts: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
+        """Record the op's parts, but carry on with what torch's own kernel returns."""
+        outer, name = self._within, rules.name_of(op)
+        formats = [format_of(x.dtype) for x in leaves(list(given.values()), Tensor)]
+        narrow = next((fmt for fmt in formats if fmt in (bf16, fp16)), None)
+        spare = {
+            key: mapped(own[key], Tensor, Tensor.clone) for key in written_by(op) if key in own
+        }
+        self._within = outer or (name, narrow if rules.may_be_narrow(op) else None)
+        try:
+            with self:
+                pieces = _call(parts, op, given)
+            if outer or (op._schema.is_mutable and "batch_norm" not in name):
+                return pieces if op._schema.returns else None
+            result = op(**own | spare)
+            for real, piece in zip(leaves(result, Tensor), _listed(pieces), strict=False):
+                if piece is not None and real.numel() == piece.numel():
+                    copied = {"self": piece.reshape(real.shape), "dtype": real.dtype}
+                    if storage_of(copied["self"]) != storage_of(piece):
+                        self._record(
+                            aten.clone.default, rules.EXACT, {"self": piece}, copied["self"]
+                        )
+                    rule = rules.refined(rules.EXACT, aten._to_copy.default, copied, real)
+                    self._record(aten._to_copy.default, rule, copied, real)
+            return result
+        finally:
+            self._within = outer
+
+    def _record(
+        self, op: Any, rule: Rule, given: dict[str, Any], result: Any, name: str = ""
+    ) -> Any:
+        name = name or rules.name_of(op)
+        label, stored = self._within or (name, None)
+        arguments = {key: mapped(value, Tensor, self.view) for key, value in given.items()}
+        reads = list(leaves(list(arguments.values()), View))
+        writes = list(leaves([arguments.get(key) for key in written_by(op)], View))
+        tensors = [x if isinstance(x, Tensor) else None for x in _listed(result)]
+        results = [None if x is None else self.view(x, made=True) for x in tensors]
+        if rule.kind == "random":
+            drawn = self.current(result).clone()
+            op, arguments = aten.alias.default, {"self": self.view(drawn)}
+            reads = [arguments["self"], *writes]
+
+        # These read only the shape and the dtype of their argument.
+        blind = name.endswith("_like") or name.startswith("new_")
+        before = sum((view.store.history for view in reads if not blind), History())
+        formats = [view.format if view else None for view in results]
+        narrow = stored or next(filter(None, [*formats, *(v.format for v in reads)]), fp32)
+        if self.fused:
+            narrow = widened(narrow)
+        # Inside an op whose parts all round to the narrow format, the last cast adds nothing.
+        if stored and rule.kind == "pointwise" and name in ("_to_copy", "copy"):
+            rule = rule if not before.unit else rules.EXACT
+        for place, fmt in enumerate(formats):
+            if fmt is None or rule.kind in ("exact", "random"):
+                formats[place] = None
+            elif fmt.precision >= bf16.precision:
+                formats[place] = widened(fmt) if self.fused else stored or fmt
+        node = Node(
+            op, name, label, rule, arguments, reads, writes, results, formats, narrow, before
+        )
+        if rule.jump == "soft" and not before.roundings and not rules.inexact_scalars(node):
+            node.rule = replace(rule, jump=None, decides=None)
+        self._trace_history(node)
+        self.nodes.append(node)
+        to_python = not any(results) or rules.has_dynamic_shape(op, given)
+        self.branches |= to_python and bool(before.roundings)
+        if self.follower is None:
+            return result
+        node.frees = [self.stores.pop(key) for key in list(self.stores) if key.expired()]
+        return self.follower(node, result, [x if x is None else self.current(x) for x in tensors])
+
+    def _trace_history(self, node: Node) -> None:
+        rule, own = node.rule, History()
+        inexact = len(rules.inexact_scalars(node))
+        if rule.kind == "mixing":
+            own = History(math.inf, node.wide.unit_roundoff)
+        if any(node.formats) or inexact:
+            unit = max(fmt.unit_roundoff for fmt in node.formats if fmt) if any(node.formats) else 0
+            # A rounded scalar errs by two deviations, where a uniform error stops at sqrt(3).
+            dwarfed = any(node.formats) and not node.stays_wide and node.name in rules.SCALING
+            count = any(node.formats) + (not dwarfed) * inexact * 4 / 3
+            count += 2 * rule.steps + bool(rule.inner)
+            if node.stays_wide:
+                count += bool(rule.ulps) + bool(rule.exponent or rule.divisor)
+            own += History(count, unit or node.narrow.unit_roundoff, frozenset([node.label]))
+        for view, fmt in zip(node.results, node.formats, strict=True):
+            if view is None:
+                continue
+            history = node.before + own
+            if rule.kind == "random":
+                history = view.store.history + History(jumps=frozenset([(node.label, "random")]))
+            # The values of a sort are continuous; only its indices jump.
+            elif rule.jump and (len(node.results) == 1 or not view.format or fmt):
+                history += History(jumps=frozenset([(node.label, rule.jump)]))
+            view.store.history = history
+
+
+class Calls(TorchFunctionMode):
+    """Replaces a few torch functions, and refuses to let rounded values leave torch unseen."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            store = self._recorder.stores.get(storage_of(args[0]))
+            if store and store.history.roundings and args[0].is_floating_point():
+                raise ValueError(
+                    f"fn calls {func.__name__}() on a computed tensor, and roundings outside torch "
+                    "cannot be followed. Write that step in torch, or read numbers with item()."
+                )
+            self._recorder.branches |= bool(store and store.history.roundings)
+        return stand_ins.FUNCTIONS.get(func, func)(*args, **kwargs or {})
+
+
+def _listed(result: Any) -> list[Any]:
+    if isinstance(result, list | tuple):
+        return [x for item in result for x in _listed(item)]
+    return [result]
+
+
+def _call(function: Any, op: Any, given: dict[str, Any]) -> Any:
+    """Call a stand-in as the op was called: its own parameter names may differ."""
+    keywords = {a.name for a in op._schema.arguments if a.kwarg_only}
+    args = [given[name] for name in defaults(op) if name in given and name not in keywords]
+    return function(*args, **{name: given[name] for name in given if name in keywords})
+
+
+def _eager(op: Any, arguments: dict[str, Any]) -> Any:
+    """torch's result. Most CPUs multiply 16-bit matrices a hundred times slower than float32."""
+    tensors = list(leaves(list(arguments.values()), Tensor))
+    slow = rules.name_of(op) in rules.PRODUCTS and not op._schema.is_mutable
+    narrow = {x.dtype for x in tensors} in ({torch.half}, {torch.bfloat16})
+    if not (slow and narrow and tensors[0].is_cpu):
+        return op(**arguments)
+    result = op(**{name: mapped(value, Tensor, Tensor.float) for name, value in arguments.items()})
+    narrowed = mapped(result, Tensor, lambda x: x.to(tensors[0].dtype))
+    return tuple(narrowed) if isinstance(result, tuple) else narrowed

@@ -1,0 +1,327 @@
+"""The errors that sums and products make inside, before their last rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tolmodel.describe.kernel import Kernel
+from tolmodel.formats import Format, fp32, tf32
+from tolmodel.model.sums.closed_form import SumTerms, adjusted, sum_terms
+from tolmodel.tracing.graph import Node
+from tolmodel.tracing.noise import gain, pieces
+
+if TYPE_CHECKING:
+    from tolmodel.tracing.run import Context
+
+Arguments = dict[str, Any]
+
+# Each product's factors, and what is added to it.
+MATRIX_PRODUCTS = {
+    "mm": ("self", "mat2", None),
+    "bmm": ("self", "mat2", None),
+    "mv": ("self", "vec", None),
+    "dot": ("self", "tensor", None),
+    "vdot": ("self", "other", None),
+    "addmm": ("mat1", "mat2", "self"),
+    "addmv": ("mat", "vec", "self"),
+    "baddbmm": ("batch1", "batch2", "self"),
+    "addbmm": ("batch1", "batch2", "self"),
+}
+# A few rows are read term by term, where they are long enough for their order to matter.
+_ROWS, _LONG = 4, 128
+# Below this length, even a biased float32 sum (n * 2^-24) errs less than a 16-bit input does.
+_SHORT = 2**12
+# torch shares out a full sum of more terms than this among its threads.
+_GRAIN = 32768
+
+
+def terms_of(
+    at: Context,
+    n: int,
+    *,
+    operands: Format | None = None,
+    accum: Format | None = None,
+    rows: Callable[[], Tensor] | None = None,
+) -> SumTerms:
+    """The formula for this node's sums of n terms. `rows` gives a few of them, term by term."""
+    accum, key = accum or at.node.wide, f"terms {n} {accum} {operands}"
+    if key not in (kept := at.node.notes.kept):
+        kernel = Kernel(accum, accum, accum, hardware=at.noise.hardware)
+        terms = sum_terms(kernel, n, operands, tail=not at.node.notes.averaged)
+        if rows and n >= _LONG and (sample := rows()).numel():
+            terms = adjusted(terms, kernel, operands, sample.real.cpu().numpy())
+        scale = gain(accum)
+        kept[key] = SumTerms(terms.total * scale**2, terms.squares * scale**2, terms.drift * scale)
+    return kept[key]
+
+
+def add_sum_error(at: Context, out: Tensor, terms: SumTerms, squares: Tensor) -> None:
+    at.noise.add(
+        out, lambda x, s: (terms.total * square(x)).add_(s, alpha=terms.squares).sqrt_(), squares
+    )
+    if terms.drift:
+        out.mul_(1 + terms.drift * at.noise.bias())
+
+
+def square(x: Tensor) -> Tensor:
+    return (x.abs() if x.is_complex() else x.double()).square()
+
+
+def negligible(at: Context, n: int) -> bool:
+    return at.drowned and n <= _SHORT
+
+
+def kept_if_small(at: Context, key: str, find: Callable[[], Tensor]) -> Tensor:
+    """Sums of squares hardly differ from run to run, but keeping large ones costs memory."""
+    kept = at.node.notes.kept
+    found = kept[key] if key in kept else find()
+    if found.numel() <= max(2**14, max(view.numel for view in at.node.reads) // 8):
+        kept[key] = found
+    return found
+
+
+def some_rows(x: Tensor, axes: list[int]) -> Tensor:
+    """A few of the rows that run along `axes`."""
+    x = x.movedim(axes, list(range(-len(axes), 0)))
+    outer = x.shape[: x.ndim - len(axes)]
+    places = np.linspace(0, math.prod(outer) - 1, min(_ROWS, math.prod(outer))).astype(int)
+    return torch.stack([x[np.unravel_index(i, outer)].reshape(-1) for i in places])
+
+
+def summed(at: Context, a: Arguments, out: Tensor) -> None:
+    node = at.node
+    x = a["self"].diagonal() if node.name == "trace" else a["self"]
+    dim = a.get("dim")
+    axes = [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
+    if not x.ndim or not x.numel():
+        return
+    n = math.prod(x.shape[axis] for axis in axes)
+    weight = n**-2 if node.name == "mean" else 1
+
+    def find() -> Tensor:
+        if node.name == "cumsum":
+            return square(x).cumsum(axes[0])
+        finite = x.nan_to_num() if node.name == "nansum" else x if x.is_complex() else x.double()
+        return torch.linalg.vector_norm(finite, dim=axes).square().reshape(out.shape) * weight
+
+    if not negligible(at, n):
+        terms = terms_of(at, n, rows=lambda: some_rows(x, axes).to(out.dtype))
+        add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
+    if node.narrow == node.wide:
+        return
+    if node.label.startswith("nll_loss") or node.name == "trace":
+        # nll_loss adds in the narrow format: runs of 16, then runs of 16 of those, and so on.
+        terms = terms_of(
+            at, n if node.name == "trace" else min(n, 16) + n // 256, accum=node.narrow
+        )
+        add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
+    elif out.numel() == 1 and n > _GRAIN and node.name == "sum":
+        # Each thread's partial sum is rounded; two threads are the worst case.
+        variance = node.narrow.unit_roundoff**2 / 3
+        add_sum_error(
+            at, out, SumTerms(variance / 2, variance, 0), kept_if_small(at, "squares", find)
+        )
+
+
+def multiplied(at: Context, a: Arguments, out: Tensor) -> None:
+    """Each of n factors brings one rounding, which torch's prod makes in the narrow format."""
+    x, fmt = a["self"], at.node.narrow
+    n = x.numel() if a.get("dim") is None or not x.ndim else x.shape[a["dim"]]
+    at.noise.add(out, lambda y: y.abs() * (fmt.unit_roundoff * gain(fmt) * math.sqrt(n / 3)))
+
+
+def _product(
+    at: Context,
+    out: Tensor,
+    n: int,
+    squares: Callable[[], Tensor],
+    *,
+    bias: Tensor | None = None,
+    rows: Callable[[], Tensor] | None = None,
+    maybe_tf32: bool = False,
+    key: str = "squares",
+    parts: int = 1,
+) -> None:
+    """`parts` partial sums may be stored, and then added, in the narrow format on a CPU."""
+    node = at.node
+    if bias is not None:
+        bias = bias.nan_to_num(0, 0, 0)
+        out -= bias
+    stored = node.reads[0].format
+    if not negligible(at, n):
+        cut = maybe_tf32 and stored == fp32 and at.noise.hardware != "cpu"
+        terms = terms_of(at, n, operands=tf32 if cut else stored, rows=rows)
+        if cut:
+            # Each factor moves by up to an ULP of TF32; truncated, by half of one on average.
+            terms = terms._replace(
+                squares=terms.squares + tf32.eps**2 / 6, drift=terms.drift + tf32.eps
+            )
+        add_sum_error(at, out, terms, kept_if_small(at, key, squares))
+    if parts > 1 and node.narrow != node.wide and at.noise.hardware in ("cpu", "any"):
+        terms = terms_of(at, parts, accum=node.narrow)
+        terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
+        add_sum_error(at, out, terms, kept_if_small(at, key, squares))
+    if bias is not None:
+        # Some kernels round the product before they add the bias.
+        at.noise.round(out, node.narrow)
+        out += bias
+
+
+def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
+    first, second, added = MATRIX_PRODUCTS[at.node.name]
+    left, right, bias = a[first], a[second], a[added] if added else None
+    n = left.shape[-1] * (len(left) if at.node.name == "addbmm" else 1)
+
+    def squares() -> Tensor:
+        each = square(left) @ square(right)
+        return (each.sum(0) if at.node.name == "addbmm" else each) * abs(a.get("alpha", 1)) ** 2
+
+    def rows() -> Tensor:
+        return some_rows(left, [-1])[:, None] * some_rows(right, [max(right.ndim - 2, 0)])
+
+    if not out.numel() or not n:
+        return
+    # Each of torch's two switches refuses to be read once the other has been set.
+    matmul = torch.backends.cuda.matmul
+    newer = hasattr(torch.backends, "fp32_precision")
+    tf32_allowed = matmul.fp32_precision == "tf32" if newer else matmul.allow_tf32
+    _product(
+        at,
+        out,
+        n,
+        squares,
+        bias=bias * a["beta"] if bias is not None and a["beta"] else None,
+        rows=None if at.node.name == "addbmm" else lambda: rows().flatten(0, 1)[::3],
+        maybe_tf32=tf32_allowed,
+    )
+
+
+def convolution(at: Context, a: Arguments, out: Tensor) -> None:
+    weight, bias = a["weight"], a["bias"]
+    n = weight[0].numel() * (len(weight) // a["groups"] / weight.shape[1] if a["transposed"] else 1)
+    _product(
+        at,
+        out,
+        max(round(n), 1),
+        lambda: at.node.op(
+            **a | {"input": square(a["input"]), "weight": square(weight), "bias": None}
+        ),
+        bias=None if bias is None else bias.view(-1, *[1] * (out.ndim - 2)),
+        maybe_tf32=True,
+        parts=_overlap(a) if a["transposed"] else 1,
+    )
+
+
+def _overlap(a: Arguments) -> int:
+    """Without oneDNN, torch adds the windows that cover an element one by one."""
+    sizes, strides = a["weight"].shape[2:], a["stride"]
+    return math.prod(-(-size // strides[i % len(strides)]) for i, size in enumerate(sizes))
+
+
+def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> None:
+    grad, weight = a["grad_output"], a["weight"]
+    places = grad.numel() // grad.shape[1]
+    lengths = (grad.shape[1] // a["groups"] * weight[0, 0].numel(), places, places)
+    # It also adds the weight's gradient over the batch, one sample at a time.
+    parts = (1 if a["transposed"] else _overlap(a), len(grad), len(grad) if a["transposed"] else 1)
+    for i, (out, n) in enumerate(zip(grads, lengths, strict=True)):
+
+        def squares(i: int = i) -> Tensor:
+            squared = {name: square(a[name]) for name in ("grad_output", "input", "weight")}
+            return at.node.op(**a | squared | {"output_mask": [i == j for j in range(3)]})[i]
+
+        if out is not None and a["output_mask"][i]:
+            _product(at, out, n, squares, maybe_tf32=i < 2, key=f"squares {i}", parts=parts[i])
+
+
+def pooled(at: Context, a: Arguments, out: Tensor) -> None:
+    x, node = a["self"], at.node
+    squares = node.op(**passed(node, a) | {"self": square(x)}).abs()
+    window = a.get("kernel_size") or [x.numel() // max(out.numel(), 1) + 1]
+    n = (
+        math.prod(window)
+        if len(window) > 1 or "kernel_size" not in a
+        else window[0] ** int(node.name[-2])
+    )
+    add_sum_error(at, out, terms_of(at, n), squares / n)
+
+
+def fourier(at: Context, a: Arguments, out: Tensor) -> None:
+    """Each of log2(n) stages rounds a product and a sum, and spreads the errors over the row."""
+    n = math.prod(max(out.shape[axis], a["self"].shape[axis]) for axis in a["dim"])
+    fmt = at.node.narrow
+    size = square(out).mean(a["dim"], keepdim=True).sqrt()
+    at.noise.add(out, size * (fmt.unit_roundoff * gain(fmt) * math.sqrt(math.log2(n + 1))))
+
+
+def accumulates(name: str, a: Arguments) -> bool:
+    if name.endswith(("put", "put_impl")):
+        return bool(a.get("accumulate"))
+    return (
+        bool(a.get("reduce")) and a["reduce"] not in ("amax", "amin")
+        if name in ("scatter", "scatter_reduce", "index_reduce")
+        else True
+    )
+
+
+def scattered(at: Context, node: Node, a: Arguments) -> Tensor:
+    """An op that adds terms into its result one at a time, and so in the result's own format."""
+    a = passed(node, a)
+    if not at.noise:
+        return node.op(**a)
+    # A backward op is linear in its first argument; the others add their last float to their first.
+    floats = [name for name, x in a.items() if isinstance(x, Tensor) and x.is_floating_point()]
+    terms = floats[:1] if node.name.endswith("backward") else floats
+
+    def of(function: Callable[[Tensor], Tensor]) -> Tensor:
+        plain = {"alpha": 1} if "alpha" in a else {}
+        return node.op(**a | plain | {name: function(a[name]) for name in terms}).abs()
+
+    squares = of(square) * max(a.get("alpha", 1) ** 2, 1)
+    count = kept_if_small(at, "count", lambda: of(lambda x: (x != 0).to(x.dtype)))
+    weighted = any(word in node.name for word in ("avg", "linear", "cubic"))
+    if weighted or a.get("reduce", "sum") not in ("sum", "add"):
+        # Weights hide the count, so it is taken from the sizes: each term goes to 2^axes places.
+        first, made = a[terms[-1]], node.results[0]
+        assert made is not None
+        places = math.prod(
+            a.get("kernel_size", [4 if "cubic" in node.name else 2] * (first.ndim - 2))
+        )
+        count = torch.full_like(count, 1 + max(places * first.numel() / max(made.numel, 1), 1))
+    out = node.op(**a)
+    if weighted:
+        # Each term is first scaled along each axis.
+        at.noise.add(out, (squares * (2 / 3)).sqrt() * node.narrow.unit_roundoff)
+    add_in_sequence(at, out, squares, count, kept_if_small(at, "sizes", lambda: of(torch.abs)))
+    return out
+
+
+def add_in_sequence(
+    at: Context, out: Tensor, squares: Tensor, count: Tensor, sizes: Tensor
+) -> None:
+    """The error of `count` terms, whose magnitudes sum to `sizes`, added in the narrow format."""
+    fmt, n = at.node.narrow, int(count.max()) if count.numel() else 0
+    if n < 3:
+        return
+    terms, u, sign = terms_of(at, n, accum=fmt), fmt.unit_roundoff * gain(fmt), at.noise.bias()
+    for x, s, c, size in pieces(out, squares, count, sizes):
+        # How many terms the sum is worth: past 1 / u of them, the next is under half an ULP.
+        worth = (c * square(x) / size.square()).nan_to_num(0, 0, 0)
+        if worth.max() * u > 1:
+            at.run.warnings[at.node.label] = None
+        # Equal terms all round the same way, from the start.
+        alike = square(x) > 0.99 * (c - 1) * s
+        lost = torch.where(alike, (worth - 2) * u / 2, 1 - 1 / (worth * u)).clamp(0, 1)
+        variance = (terms.total * square(x) + terms.squares * s) * ((c - 2).clamp(0) / (n - 2))
+        x.mul_(1 + lost * sign)
+        at.noise.add(x, variance.sqrt())
+
+
+def passed(node: Node, a: Arguments) -> Arguments:
+    return {name: a[name] for name in node.arguments}

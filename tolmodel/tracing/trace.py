@@ -1,0 +1,62 @@
+"""A program recorded once, and replayed as often as needed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tolmodel.tracing.graph import Node, annotate
+from tolmodel.tracing.program import Key, Program
+from tolmodel.tracing.recorder import Calls, Recorder
+from tolmodel.tracing.run import Run
+
+
+class Trace:
+    def __init__(self, program: Program, *, fused: bool) -> None:
+        self.program, self.fused = program, fused
+        recorder = Recorder(fused)
+        self.results = program.run(None, Calls(recorder), recorder)
+        self.views = {key: recorder.view(x) for key, x in self.results.tensors.items()}
+        # What eager torch returned.
+        self.eager = {key: recorder.current(x) for key, x in self.results.tensors.items()}
+        self.recorded, self.branches = recorder.nodes, recorder.branches
+        self.nodes = annotate(recorder.nodes, list(self.views.values()))
+
+    def replay(self, run: Run) -> dict[Key, Tensor]:
+        """Each float output before its last rounding."""
+        if self.branches:
+            return self._followed(run)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for node in self.nodes:
+                run.step(node)
+            return run.outputs(self.views)
+
+    def _followed(self, run: Run) -> dict[Key, Tensor]:
+        """Call the function again, and let the simulated values steer its Python code."""
+        earlier = iter(self.recorded)
+
+        def follow(node: Node, result: Any, tensors: list[Tensor | None]) -> Any:
+            nonlocal earlier
+            twin = next(earlier, None)
+            if twin and twin.op is node.op and _shapes(twin) == _shapes(node):
+                node.notes.last, node.notes.reused = twin.notes.last, twin.notes.reused
+                node.notes.averaged, node.notes.kept = twin.notes.averaged, twin.notes.kept
+                node.notes.kept.pop("scalars", None)
+            else:
+                earlier = iter(())
+            simulated = run.step(node)
+            if not any(node.results):
+                return simulated
+            for real, value in zip(tensors, simulated, strict=False):
+                if real is not None and value is not None and not real.is_floating_point():
+                    real.copy_(value)
+            return result
+
+        recorder = Recorder(self.fused, follow)
+        tensors = self.program.run(None, Calls(recorder), recorder).tensors
+        with torch.no_grad():
+            return run.outputs({key: recorder.view(x) for key, x in tensors.items()})
+
+
+def _shapes(node: Node) -> list[tuple[int, ...]]:
+    return [view.shape for view in node.reads]
