@@ -42,8 +42,8 @@ def main():
     many, shares = 32 * running_sums.SCENARIOS, []
     with mock.patch.object(running_sums, "SCENARIOS", many):
         for tol, cell in zip(tols, CELLS, strict=True):
-            law = OPS[tol.problem.op].analyse(tol.problem).law
-            shares.append(law.failure_rate(*tol) / tol.problem.element_rate)
+            dist = OPS[tol.problem.op].analyse(tol.problem).distribution
+            shares.append(dist.failure_rate(*tol) / tol.problem.element_rate)
             print(f"{shares[-1]:6.2f}", *cell)
     print(f"rate over the promised one: median {np.median(shares):.2f}, worst {max(shares):.2f}")
 

@@ -115,7 +115,7 @@ def test_odd_tensors_against_a_band_of_zero_stay_in_view(actual, expected, ax):
     assert np.nan_to_num(measured[0]) == np.mean(np.not_equal(actual, expected))
 
 
-def test_tail_counts_every_element_and_the_exact_law_matches(cast, ax):
+def test_tail_counts_every_element_and_the_exact_distribution_matches(cast, ax):
     plot.tail(cast, ROUNDED, X, ax=ax)
     used = np.abs(ROUNDED.astype(float) - X) / (cast.atol + cast.rtol * np.abs(X.astype(float)))
     shares, measured = line(ax, "measured")

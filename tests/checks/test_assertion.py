@@ -235,9 +235,9 @@ def test_few_elements_draw_no_warning():
 
 def test_the_bounds_on_a_mean_hold_and_are_nearly_reached():
     rate, edges = 1e-6, np.arange(1, 4000) / 100
-    law = tails.Histogram.of(edges, np.exp(0.01 - edges) - np.exp(-edges))
-    assert 1 <= law.shortfall(rate) / -math.log(rate) < 1.15
-    assert 1 <= law.chernoff(rate, 64) / (special.gammainccinv(64, rate) / 64) < 1.15
+    dist = tails.Histogram.of(edges, np.exp(0.01 - edges) - np.exp(-edges))
+    assert 1 <= dist.shortfall(rate) / -math.log(rate) < 1.15
+    assert 1 <= dist.chernoff(rate, 64) / (special.gammainccinv(64, rate) / 64) < 1.15
     count = 5 + tails.bennett(5.0, 1.0, rate)
     assert special.pdtrc(count, 5) < rate < special.pdtrc(count / 1.15, 5)
 

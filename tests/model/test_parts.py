@@ -9,7 +9,7 @@ from tolmodel import bf16, blocked, fp16, fp32, lognormal, normal, uniform
 from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation
 from tolmodel.model.errors.cumulants import Error, Tail
-from tolmodel.model.errors.distributions import Cast, ScenarioLaw
+from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.fit import narrowest_pair, round_up
 from tolmodel.model.sums import running_sums
 from tolmodel.model.sums.additions import GridErrors
@@ -92,12 +92,12 @@ def test_equal_terms_are_summed_bit_for_bit(order, rounding):
 
 def test_the_fit_finds_a_known_pair():
     value = np.geomspace(1e-4, 10, 500)
-    error = Error(doubt=0.02 + 0.01 * value).map(lambda x: x + np.zeros(500))
+    error = Error(bias_radius=0.02 + 0.01 * value).map(lambda x: x + np.zeros(500))
     atol, rtol = narrowest_pair(
-        ScenarioLaw(np.full(500, 1 / 500), value, error, None, None), 1e-6, 1e-3
+        ScenarioMixture(np.full(500, 1 / 500), value, error, None, None), 1e-6, 1e-3
     )
     assert (atol, rtol) == pytest.approx((0.02, 0.01), rel=0.08)
-    assert (error.doubt <= atol + rtol * value).all()
+    assert (error.bias_radius <= atol + rtol * value).all()
 
 
 def test_rounding_up_never_goes_down():
@@ -114,5 +114,5 @@ def test_the_shapes_of_like_groups_do_not_hang_on_the_last_bits():
 
 def test_a_result_just_below_a_power_of_two_passes_one_ulp():
     error = Error(variance=1e-10).map(lambda x: np.full(1, x))
-    law = ScenarioLaw(np.ones(1), np.array([64 - 1e-6]), error, Cast(bf16), Cast(bf16))
-    assert law.failure_rate(0, bf16.eps) < 1e-20
+    dist = ScenarioMixture(np.ones(1), np.array([64 - 1e-6]), error, Cast(bf16), Cast(bf16))
+    assert dist.failure_rate(0, bf16.eps) < 1e-20

@@ -38,7 +38,7 @@ def small(op, **changes):
 
 
 def band(tol):
-    return tol.atol + tol.rtol * tol.analysis.law.mean_magnitude
+    return tol.atol + tol.rtol * tol.analysis.distribution.mean_magnitude
 
 
 @pytest.mark.parametrize("op", NAMES)

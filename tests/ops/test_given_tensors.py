@@ -132,7 +132,7 @@ def test_layouts_follow_torch(name):
     exact = function(*(x.double() for x in inputs))
     tol = recommend(op, inputs=inputs, reference="exact", **options)
     assert tol.problem.numel == exact.numel()
-    assert tol.analysis.law.mean_magnitude == pytest.approx(exact.abs().mean().item())
+    assert tol.analysis.distribution.mean_magnitude == pytest.approx(exact.abs().mean().item())
     assert used(tol, function(*inputs), exact) <= 1 < used(tol, 1.2 * exact, exact)
 
 

@@ -88,7 +88,9 @@ def test_a_product_stays_in_its_band_and_nearly_fills_it(name, source):
 def test_one_term_with_both_factors_saturated_is_covered():
     """Under a heavy tail it makes the whole result, 1 - (448 / 512)^2 too small."""
     tol = ask("mxfp8", lognormal(0, 2), (128, 128, 128))
-    assert 1 - (448 / 512) ** 2 < tol.rtol + tol.atol / tol.analysis.law.mean_magnitude < 0.5
+    assert (
+        1 - (448 / 512) ** 2 < tol.rtol + tol.atol / tol.analysis.distribution.mean_magnitude < 0.5
+    )
 
 
 @pytest.mark.parametrize("name", ["e4m3 row", "mxfp4", "nvfp4"])

@@ -176,13 +176,13 @@ def test_faults_behave_as_real_ones(n):
         "truncation": (x.view(torch.int32) & -(2**16)).view(torch.float32),
         "nearest": x.bfloat16().float(),
     }
-    laws = recommend(n=n, inputs=uniform(1, 2)).analysis.faults()
-    assert laws.keys() == real.keys()
+    dists = recommend(n=n, inputs=uniform(1, 2)).analysis.faults()
+    assert dists.keys() == real.keys()
     for name, actual in real.items():
         relative = (actual / x - 1).abs()
         rtol = 0.999 * relative.median().item()
         share = (relative > rtol).float().mean().item()
-        assert laws[name].failure_rate(0, rtol) == pytest.approx(share, abs=0.07), name
+        assert dists[name].failure_rate(0, rtol) == pytest.approx(share, abs=0.07), name
 
 
 @pytest.mark.parametrize("count", [32, 10_000])

@@ -106,7 +106,7 @@ def test_any_analysis_renders_and_its_words_stay_text(tol):
         assumptions=(words,),
         warnings=(words,),
         alternatives=(),
-        faults=lambda: {"new_fault": tol.analysis.law},
+        faults=lambda: {"new_fault": tol.analysis.distribution},
     )
     traced = Tolerance(replace(tol.problem, op="function", stated={}), analysis, tol.fit)
     assert re.search("new_fault +missed: new fault", traced.explain())

@@ -16,9 +16,9 @@ from tolmodel.checks import tails
 from tolmodel.checks.dependence import TIES, Dependence
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.errors.distributions import Cast, ScenarioLaw
-from tolmodel.model.stochastic.binomial import DrawsLaw
-from tolmodel.model.stochastic.casting import CastLaw, chance_error
+from tolmodel.model.errors.distributions import Cast, ScenarioMixture
+from tolmodel.model.stochastic.binomial import MeanOfDraws
+from tolmodel.model.stochastic.casting import CastErrors, chance_error
 from tolmodel.report.tolerance import Tolerance
 
 # The share of the flake rate that all averages get together.
@@ -28,9 +28,9 @@ SHARE = 0.05
 _EVENTS = 13
 # With fewer elements no limit is below the band.
 FEWEST = 16
-# The laws are calibrated in their tails, so a limit must not close in on their mean. With this
-# margin and at most this many groups, the correct kernels of benchmarks.assertion use about half of
-# any limit that relies on independence.
+# The distributions are calibrated in their tails, so a limit must not close in on their mean. With
+# this margin and at most this many groups, the correct kernels of benchmarks.assertion use about
+# half of any limit that relies on independence.
 _MARGIN, _MOST_GROUPS = 1.25, 256
 
 
@@ -55,27 +55,27 @@ def averages(
     tol: Tolerance, actual: Array, expected: Array, dependence: Dependence, growth: float
 ) -> list[Average]:
     """For finite samples, whose inputs may be `growth` times larger than described."""
-    problem, law = tol.problem, tol.analysis.law
+    problem, dist = tol.problem, tol.analysis.distribution
     if tol.basis == "stated" or actual.size < FEWEST:
         return []
     if "max_flips" in tol.analysis.figures:
         return _of_codes(tol, actual, expected)
     rate = SHARE * problem.flake_rate / _EVENTS
-    if isinstance(law, ScenarioLaw):
-        return _of_scenarios(problem, law, actual, expected, dependence, growth, rate)
-    if isinstance(law, DrawsLaw):
-        drift = (law.doubt + law.shift + law.spread)[law.cells.weight > 0].max()
-        return _of_draws(problem, actual, expected, law.n, 1 + law.paired, float(drift), rate)
-    if not isinstance(law, CastLaw):
+    if isinstance(dist, ScenarioMixture):
+        return _of_scenarios(problem, dist, actual, expected, dependence, growth, rate)
+    if isinstance(dist, MeanOfDraws):
+        drift = (dist.bias_radius + dist.shift + dist.spread)[dist.cells.weight > 0].max()
+        return _of_draws(problem, actual, expected, dist.n, 1 + dist.paired, float(drift), rate)
+    if not isinstance(dist, CastErrors):
         return []
-    modes = [mode for mode in (law.rounding, law.reference) if mode]
+    modes = [mode for mode in (dist.rounding, dist.reference) if mode]
     if sides := modes.count("stochastic"):
-        drift = sides * chance_error(law.cells, law.random_bits).max()
+        drift = sides * chance_error(dist.cells, dist.random_bits).max()
         drift += modes.count("nearest") / 2 + modes.count("truncate")
         return _of_draws(problem, actual, expected, 1, sides, float(drift), rate)
     # Two like casts of one value are equal. They differ only where the value did before them.
-    cast = Cast(problem.dtype, law.rounding)
-    other = Cast(problem.dtype, law.reference) if law.reference else None
+    cast = Cast(problem.dtype, dist.rounding)
+    other = Cast(problem.dtype, dist.reference) if dist.reference else None
     casts = _Casts(problem, cast, other)
     noise = fp32.eps / problem.dtype.eps
     before = _Before(noise, noise, noise)
@@ -124,38 +124,43 @@ class _Casts:
 
 def _of_scenarios(
     problem: Problem,
-    law: ScenarioLaw,
+    dist: ScenarioMixture,
     actual: Array,
     expected: Array,
     dependence: Dependence,
     growth: float,
     rate: float,
 ) -> list[Average]:
-    casts = _Casts(problem, law.actual, law.expected)
+    casts = _Casts(problem, dist.actual, dist.expected)
     groups = min(dependence.groups, _MOST_GROUPS)
-    before = _before(law, casts.format, casts.finer, groups, rate, problem.numel)
+    before = _before(dist, casts.format, casts.finer, groups, rate, problem.numel)
     before = _Before(before.size * growth, before.rms * growth, before.signed * growth)
-    edge = float(np.average(law.edge + 0 * law.weight, weights=law.weight))
-    ties = dependence.ties(edge)
-    return _measured(casts, actual, expected, law.mean_magnitude, before, ties, dependence, rate)
+    tie_chance = float(np.average(dist.tie_chance + 0 * dist.weight, weights=dist.weight))
+    ties = dependence.ties(tie_chance)
+    return _measured(casts, actual, expected, dist.mean_magnitude, before, ties, dependence, rate)
 
 
 @lru_cache(maxsize=32)
 def _error_sizes(
-    law: ScenarioLaw, fmt: Format, finer: tuple[Format, ...]
+    dist: ScenarioMixture, fmt: Format, finer: tuple[Format, ...]
 ) -> tuple[tails.Histogram, tails.Histogram]:
     # A result next to a power of two may land in the binade below, where steps are shorter.
-    noise = np.abs(law.error.bias) + law.error.doubt + np.sqrt(law.error.variance)
-    lowest = np.abs(law.value) * (1 - fmt.eps) - noise * law.unit
-    extra = sum((other.spacing(law.value) for other in finer), np.zeros(1))
-    return tails.error_sizes(law, fmt.spacing(np.maximum(lowest, law.mean_magnitude)), extra)
+    noise = np.abs(dist.error.bias) + dist.error.bias_radius + np.sqrt(dist.error.variance)
+    lowest = np.abs(dist.value) * (1 - fmt.eps) - noise * dist.unit
+    extra = sum((other.spacing(dist.value) for other in finer), np.zeros(1))
+    return tails.error_sizes(dist, fmt.spacing(np.maximum(lowest, dist.mean_magnitude)), extra)
 
 
 @lru_cache(maxsize=256)
 def _before(
-    law: ScenarioLaw, fmt: Format, finer: tuple[Format, ...], groups: int, rate: float, numel: int
+    distribution: ScenarioMixture,
+    fmt: Format,
+    finer: tuple[Format, ...],
+    groups: int,
+    rate: float,
+    numel: int,
 ) -> _Before:
-    error, mean = _error_sizes(law, fmt, finer)
+    error, mean = _error_sizes(dist, fmt, finer)
     size, square = error.shortfall(rate), error.shortfall(rate, 2)
     if groups == 1:
         return _Before(size, math.sqrt(square), size)

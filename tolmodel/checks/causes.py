@@ -51,16 +51,16 @@ def findings(seen: Inspection) -> list[Finding]:
         # With no limits on the averages, the marks of a last cast still show.
         return [] if seen.averages else [*errors.truncation()] or [*errors.many_flips()]
     found = [*_not_finite(seen), *_place(seen)]
-    stray = max(seen.numel / 1000, 3)
+    few = max(seen.numel / 1000, 3)
     if not found:
         found = errors.marks()
-        # A few stray elements are not what the averages describe.
-        vague = not seen.exceeded and seen.scan.outside <= stray
+        # A few outliers are not what the averages describe.
+        vague = not seen.exceeded and seen.scan.outside <= few
         found = [one for one in found if not vague or one.cause in ("truncation", "gain", "zeros")]
     test = [*_faults_of_the_test(seen, errors)]
     specific = [one for one in found if one.cause != "extra_rounding"]
     found = [*found, *test] if specific else [*test, *found]
-    if not found and seen.exceeded and not 0 < seen.scan.outside <= stray:
+    if not found and seen.exceeded and not 0 < seen.scan.outside <= few:
         return [Finding("excess_error", f"the {seen.exceeded[0].name} is {seen.exceeded[0]}")]
     return found or [Finding(OUTLIER, f"{seen.summary}, in no pattern")]
 
@@ -241,8 +241,8 @@ class _Errors:
         else:
             count = (self.noise**2 + self.gain**2) / rms**2
             # Missing terms take their share of the result with them.
-            doubt = 6 * _rms(self.rest * self.value) / math.sqrt(self.count)
-            shrinks = abs(self.gain + count / self.terms) < doubt + count / self.terms / 2
+            radius = 6 * _rms(self.rest * self.value) / math.sqrt(self.count)
+            shrinks = abs(self.gain + count / self.terms) < radius + count / self.terms / 2
             fits = 1 / _FITS**2 < count < self.terms * 3 / 4 and shrinks
         if fits:
             yield Finding(

@@ -27,7 +27,8 @@ _OPERAND_VALUES = 2**13
 _TINY = 2.0**-14
 # At most half of all results are ties, and noise tips half of those.
 TIES = 1 / 4
-# A normal law whose deviation is one step has this share in one cell, and is even within cells.
+# A normal distribution whose deviation is one step has this share in one cell, and is even within
+# cells.
 _SPREAD = 1 / math.sqrt(2 * math.pi)
 
 
@@ -85,19 +86,19 @@ class Dependence:
             return by_value
         return min(by_value, 2 / (self._rows * self._columns))
 
-    def ties(self, edge: float) -> float:
-        """The share of results on a tie that noise may tip. `edge` is the law's own figure.
+    def ties(self, tie_chance: float) -> float:
+        """The share of results on a tie that noise may tip. `tie_chance` is the model's figure.
 
         A plain sum that is a tie is exact on both sides, unless it is a tie but for terms so small
         that one side loses them. That needs tiny operands, or few values that may hide some.
         """
-        edge = 0.0 if self._problem.op in SUMS | _IRRATIONAL else edge
+        tie_chance = 0.0 if self._problem.op in SUMS | _IRRATIONAL else tie_chance
         if self._problem.op not in SUMS | {"mean"}:
-            return min(edge, TIES)
+            return min(tie_chance, TIES)
         tiny = sum(np.mean(x < _TINY * np.quantile(x, 0.99)) for x in self._operands if x.size)
         # One tiny term in each sum of n is a share of 1 / n, and tips at most about 1 / n of them.
         # Short sums are ties far more often, which the factor covers up to 64 terms.
-        return min(edge + 16 * float(tiny), TIES) if self._varied else TIES
+        return min(tie_chance + 16 * float(tiny), TIES) if self._varied else TIES
 
     @cached_property
     def _operands(self) -> list[Array]:

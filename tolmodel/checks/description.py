@@ -7,9 +7,9 @@ import numpy as np
 from tolmodel.checks.tails import Histogram
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32, fp64
-from tolmodel.model.errors.distributions import ScenarioLaw
-from tolmodel.model.stochastic.binomial import DrawsLaw
-from tolmodel.model.stochastic.casting import CastLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
+from tolmodel.model.stochastic.binomial import MeanOfDraws
+from tolmodel.model.stochastic.casting import CastErrors
 from tolmodel.report.tolerance import Tolerance
 
 # Ops whose exact result is their input.
@@ -78,13 +78,13 @@ def wrong_size(tol: Tolerance, numel: int) -> str | None:
 
 def wrong_scale(tol: Tolerance, magnitude: float, numel: int, groups: int) -> str | None:
     """`magnitude` is the mean |expected| of `numel` elements, `groups` of them independent."""
-    problem, law = tol.problem, tol.analysis.law
+    problem, dist = tol.problem, tol.analysis.distribution
     if tol.basis == "stated" or (problem.op in _CASTS and not problem.inputs):
         return None
     if problem.has_tensors and numel == problem.numel:
-        low = high = law.mean_magnitude
-    elif isinstance(law, ScenarioLaw | CastLaw | DrawsLaw):
-        low, high = _plausible_magnitudes(law, 1 << min(groups.bit_length() - 1, 8))
+        low = high = dist.mean_magnitude
+    elif isinstance(dist, ScenarioMixture | CastErrors | MeanOfDraws):
+        low, high = _plausible_magnitudes(dist, 1 << min(groups.bit_length() - 1, 8))
     else:
         return None
     # Any share of a scatter's results may have few terms, or none.
@@ -94,23 +94,23 @@ def wrong_scale(tol: Tolerance, magnitude: float, numel: int, groups: int) -> st
     effect = "may flake" if magnitude > high else "is looser than it need be"
     return (
         f"expected has a mean magnitude of {magnitude:.3g}, but the description gives a scale of "
-        f"{law.mean_magnitude:.3g}, so the tolerance {effect}: check its sizes and inputs"
+        f"{dist.mean_magnitude:.3g}, so the tolerance {effect}: check its sizes and inputs"
     )
 
 
 @lru_cache(maxsize=32)
 def _plausible_magnitudes(
-    law: ScenarioLaw | CastLaw | DrawsLaw, groups: int
+    dist: ScenarioMixture | CastErrors | MeanOfDraws, groups: int
 ) -> tuple[float, float]:
-    if isinstance(law, ScenarioLaw):
-        sizes, weight = np.abs(law.value), law.weight
+    if isinstance(dist, ScenarioMixture):
+        sizes, weight = np.abs(dist.value), dist.weight
     else:
-        sizes, weight = law.cells.magnitude, law.cells.weight
-    # The scenarios give the shape of the law, and `mean_magnitude` its scale.
-    shape = Histogram.of(sizes / (law.mean_magnitude or 1.0), weight / weight.sum())
+        sizes, weight = dist.cells.magnitude, dist.cells.weight
+    # The scenarios give the shape of the distribution, and `mean_magnitude` its scale.
+    shape = Histogram.of(sizes / (dist.mean_magnitude or 1.0), weight / weight.sum())
     shape = shape.without_beyond(_WARNING_RATE / groups)
     low, high = (shape.chernoff(_WARNING_RATE, groups, signs=sign) for sign in "-+")
-    scale = law.mean_magnitude / shape.mean()
+    scale = dist.mean_magnitude / shape.mean()
     return -low * scale, high * scale
 
 

@@ -11,7 +11,7 @@ from tolmodel import ops
 from tolmodel.checks import averages, description, elements
 from tolmodel.checks.dependence import Dependence
 from tolmodel.formats import Format, array_format
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import fit
 from tolmodel.report.layout import Section, pair, share
 from tolmodel.report.tolerance import Tolerance
@@ -24,7 +24,9 @@ def _band(tol: Tolerance) -> tuple[float, float]:
     """The elementwise pair: `tol`'s own where it leaves the averages their share of the rate."""
     problem = tol.problem
     # These are fitted at 80% of the rate or less, which leaves that share free.
-    if isinstance(tol.analysis.law, ScenarioLaw) or (problem.op == "sr_mean" and problem.inputs):
+    if isinstance(tol.analysis.distribution, ScenarioMixture) or (
+        problem.op == "sr_mean" and problem.inputs
+    ):
         return tol.atol, tol.rtol
     if problem.op != "sr_mean" and tol.analysis.pair is not None:
         return tol.atol, tol.rtol
@@ -64,7 +66,7 @@ class Inspection:
         warnings = (description.wrong_size(tol, self.numel), self.wrong_scale, self.cast_down)
         self.warnings = tuple(filter(None, warnings))
 
-        described = tol.analysis.law.mean_magnitude
+        described = tol.analysis.distribution.mean_magnitude
         growth = max(magnitude / described, 1.0) if described else 1.0
         self.averages = averages.averages(tol, self.actual, self.expected, dependence, growth)
 

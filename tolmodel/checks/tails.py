@@ -9,7 +9,7 @@ from scipy.special import lambertw, logsumexp
 
 from tolmodel.formats import Array
 from tolmodel.model.errors.cumulants import Tail
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
 
 # Bins of a histogram in each binade. Values are rounded up, by at most 4%.
 _BINS = 16
@@ -24,7 +24,7 @@ _RANGE = 1e100
 
 @dataclass(frozen=True)
 class Histogram:
-    """The law of one element's value: rising values, and the chance of exceeding the one before."""
+    """One element's distribution: rising values, and the chance of exceeding the one before."""
 
     values: Array
     survival: Array
@@ -72,18 +72,18 @@ class Histogram:
         return float(np.min(exponent / tilts[:, 0]))
 
 
-def error_sizes(law: ScenarioLaw, step: Array, extra: Array) -> tuple[Histogram, Histogram]:
+def error_sizes(dist: ScenarioMixture, step: Array, extra: Array) -> tuple[Histogram, Histogram]:
     """|error| and |its mean| before the last cast, plus `extra`, over each scenario's `step`."""
-    error, scale = law.error, law.unit / step
-    mean = np.abs(error.bias) + error.doubt + extra / law.unit + 0 * law.value
+    error, scale = dist.error, dist.unit / step
+    mean = np.abs(error.bias) + error.bias_radius + extra / dist.unit + 0 * dist.value
     tail = Tail(error)
-    noise = _DEVIATIONS[:, None] * tail.deviation + 0 * law.value
+    noise = _DEVIATIONS[:, None] * tail.deviation + 0 * dist.value
     beyond = np.minimum.accumulate(np.minimum(2 * tail.beyond(noise)[0], 1))
     beyond[0] = 1
     # Each stretch counts at its far end, and the last one at twice its start.
     far = np.minimum(np.concatenate([noise[1:], 2 * noise[-1:]]), tail.cap)
-    weight = -np.diff(beyond, axis=0, append=0.0) * law.weight
-    return Histogram.of((mean + far) * scale, weight), Histogram.of(mean * scale, law.weight)
+    weight = -np.diff(beyond, axis=0, append=0.0) * dist.weight
+    return Histogram.of((mean + far) * scale, weight), Histogram.of(mean * scale, dist.weight)
 
 
 @lru_cache(maxsize=256)

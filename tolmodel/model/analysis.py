@@ -10,8 +10,8 @@ Basis = Literal["proved", "modelled", "simulated", "stated"]
 GAIN = 1.01
 
 
-class ErrorLaw(Protocol):
-    """The joint law of `expected` and `actual - expected` for one element taken at random."""
+class ErrorDistribution(Protocol):
+    """The joint distribution of `expected` and `actual - expected`, for a random element."""
 
     @property
     def mean_magnitude(self) -> float:
@@ -41,15 +41,15 @@ class Alternative:
 class Analysis:
     """An op's account of its errors. It is pickled with the result, so it holds no lambdas.
 
-    `law` errs on the high side. `faults` gives the law of each faulty kernel against the same
-    reference, and is called only when they are asked for. `pair` is set where a closed form
-    gives (atol, rtol), so that nothing is left to fit.
+    `distribution` errs on the high side. `faults` gives the distribution of each faulty kernel
+    against the same reference, and is called only when they are asked for. `pair` is set where a
+    closed form gives (atol, rtol), so that nothing is left to fit.
     """
 
-    law: ErrorLaw
+    distribution: ErrorDistribution
     basis: Basis
     steps: tuple[Step, ...]
-    faults: Callable[[], Mapping[str, ErrorLaw]]
+    faults: Callable[[], Mapping[str, ErrorDistribution]]
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     alternatives: tuple[Alternative, ...] = ()

@@ -1,4 +1,4 @@
-"""The narrowest pair that keeps an error law's failure rate within a budget."""
+"""The narrowest pair that keeps an error distribution's failure rate within a budget."""
 
 import math
 from collections.abc import Callable
@@ -10,8 +10,8 @@ import numpy as np
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Format, bf16, fp16
-from tolmodel.model.analysis import Analysis, ErrorLaw, Step
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.analysis import Analysis, ErrorDistribution, Step
+from tolmodel.model.errors.distributions import ScenarioMixture
 
 # Where they serve about equally, rtol is preferred: atol's share of the band counts this much more.
 _ATOL_PENALTY = 1.04
@@ -58,25 +58,25 @@ def comparison_margin(problem: Problem) -> float:
     return (1 + fmt.unit_roundoff) ** 4 if fmt is not None and fmt in (bf16, fp16) else 1.0
 
 
-def sampled_share(law: ScenarioLaw, rate: float) -> float:
+def sampled_share(dist: ScenarioMixture, rate: float) -> float:
     """The share of a rate to aim at, where it is read from a few thousand scenarios.
 
     Their estimate is good to about 5% of its logarithm (`python -m benchmarks.sampling`): a factor
     of 4 at 1e-12. Of what this leaves, `assert_close` spends 5% of the rate on its averages.
     A sparse tail is read less well beyond 1e-6: 16 times less at 1e-12 (`benchmarks.far_tail`).
     """
-    return min(rate**0.05, 0.75) * (min(rate / 1e-6, 1) ** 0.2 if law.sparse_tail else 1)
+    return min(rate**0.05, 0.75) * (min(rate / 1e-6, 1) ** 0.2 if dist.sparse_tail else 1)
 
 
 def fit(problem: Problem, analysis: Analysis) -> Fit:
-    """The pair for an analysed problem, with the steps that lead from its law to the pair."""
+    """The pair for an analysed problem, with the steps that lead to it."""
     if analysis.pair is not None:
         return Fit(*analysis.pair, steps=())
-    law, sampled = analysis.law, isinstance(analysis.law, ScenarioLaw)
-    share = sampled_share(law, problem.element_rate) if isinstance(law, ScenarioLaw) else 1.0
+    dist, sampled = analysis.distribution, isinstance(analysis.distribution, ScenarioMixture)
+    share = sampled_share(dist, problem.element_rate) if isinstance(dist, ScenarioMixture) else 1.0
     rate = problem.element_rate * share
     floor, floor_name = rtol_floor(problem)
-    atol, rtol = narrowest_pair(law, rate, floor)
+    atol, rtol = narrowest_pair(dist, rate, floor)
     steps = [
         Step(
             "Share the flake rate among the elements",
@@ -86,18 +86,18 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
         Step("The floor of rtol", f"{floor_name}: {floor:.3g}"),
         Step(
             "Solve for the narrowest mean band that fails no more often",
-            f"atol + rtol * E|expected| = {atol:.3g} + {rtol:.3g} * {law.mean_magnitude:.3g} "
-            f"= {atol + rtol * law.mean_magnitude:.3g}; "
+            f"atol + rtol * E|expected| = {atol:.3g} + {rtol:.3g} * {dist.mean_magnitude:.3g} "
+            f"= {atol + rtol * dist.mean_magnitude:.3g}; "
             + ("rtol stays on its floor" if rtol == floor else "rtol follows the larger results")
             + (", and atol covers the rest" if atol else ", and no atol is needed"),
         ),
     ]
-    if isinstance(law, ScenarioLaw):
-        steps += _check_by_hand(law, atol, rtol)
+    if isinstance(dist, ScenarioMixture):
+        steps += _check_by_hand(dist, atol, rtol)
     margin = comparison_margin(problem)
     if margin > 1:
         # One step at rtol = eps is a power of two, and those survive the comparison's roundings.
-        relative = rtol > floor or atol > _PRECISION * rtol * law.mean_magnitude
+        relative = rtol > floor or atol > _PRECISION * rtol * dist.mean_magnitude
         atol, rtol = atol * margin, rtol * margin if relative else rtol
         steps.append(
             Step(
@@ -110,15 +110,15 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
     return Fit(atol, rtol, tuple(steps))
 
 
-def _check_by_hand(law: ScenarioLaw, atol: float, rtol: float) -> list[Step]:
+def _check_by_hand(dist: ScenarioMixture, atol: float, rtol: float) -> list[Step]:
     """The scenario that contributes most failures, with the pair spelt out in its terms."""
-    failing = law.weight * law.chances(atol, rtol)
-    one = law.only(int(failing.argmax()))
-    size, deviation = abs(float(one.value)), math.sqrt(one.error.variance) * law.unit
+    failing = dist.weight * dist.chances(atol, rtol)
+    one = dist.only(int(failing.argmax()))
+    size, deviation = abs(float(one.value)), math.sqrt(one.error.variance) * dist.unit
     if not failing.any() or not deviation:
         return []
-    bias = (abs(one.error.bias) + one.error.doubt) * law.unit
-    allowed, casts = atol + rtol * size, [cast for cast in (law.actual, law.expected) if cast]
+    bias = (abs(one.error.bias) + one.error.bias_radius) * dist.unit
+    allowed, casts = atol + rtol * size, [cast for cast in (dist.actual, dist.expected) if cast]
     last = sum(
         float(cast.format.spacing(size)) / (2 if cast.rounding == "nearest" else 1)
         for cast in casts
@@ -132,24 +132,24 @@ def _check_by_hand(law: ScenarioLaw, atol: float, rtol: float) -> list[Step]:
     return [Step("The likeliest way to fail", formula)]
 
 
-def narrowest_pair(law: ErrorLaw, rate: float, floor: float) -> tuple[float, float]:
+def narrowest_pair(dist: ErrorDistribution, rate: float, floor: float) -> tuple[float, float]:
     """The (atol, rtol >= floor) of least mean band whose failure rate is at most `rate`."""
-    magnitude = law.mean_magnitude
-    if isinstance(law, ScenarioLaw):
-        law, dropped = law.without_negligible(rate * _PRECISION)
+    magnitude = dist.mean_magnitude
+    if isinstance(dist, ScenarioMixture):
+        dist, dropped = dist.without_negligible(rate * _PRECISION)
         rate -= dropped
-    atol, rtol = _least_band(law, rate, floor)
+    atol, rtol = _least_band(dist, rate, floor)
     # Beside huge results, such as a finite mask's, an atol looks small that swamps all the others.
     # So where rtol can do nearly all of its work for the same mean band, it does.
     moved, rest = rtol + atol / (magnitude or math.inf), atol * (_ATOL_PENALTY - 1)
-    if rtol < moved < _ABSURD_RTOL and law.failure_rate(rest, moved) <= rate:
-        return smallest_atol(law, rate, moved, guess=rest), moved
+    if rtol < moved < _ABSURD_RTOL and dist.failure_rate(rest, moved) <= rate:
+        return smallest_atol(dist, rate, moved, guess=rest), moved
     return atol, rtol
 
 
-def _least_band(law: ErrorLaw, rate: float, floor: float) -> tuple[float, float]:
-    magnitude = law.mean_magnitude
-    at_floor = smallest_atol(law, rate, floor, guess=floor * magnitude or 1.0)
+def _least_band(dist: ErrorDistribution, rate: float, floor: float) -> tuple[float, float]:
+    magnitude = dist.mean_magnitude
+    at_floor = smallest_atol(dist, rate, floor, guess=floor * magnitude or 1.0)
     if at_floor <= _PRECISION * floor * magnitude or not magnitude:
         return at_floor, floor
 
@@ -162,21 +162,21 @@ def _least_band(law: ErrorLaw, rate: float, floor: float) -> tuple[float, float]
     while cost(best) < widest * magnitude / 3:
         widest = cost(best) / magnitude
         # It runs on the scenarios that matter most, and again on all if they misled it.
-        for searched in (_relevant(law, (widest - floor) * magnitude, floor, widest), law):
+        for searched in (_relevant(dist, (widest - floor) * magnitude, floor, widest), dist):
             estimate, rtol = _search(searched, rate, at_floor, floor, widest)
-            atol = smallest_atol(law, rate, rtol, guess=estimate or rtol * magnitude)
-            if searched is law or atol - estimate <= 0.03 * cost((estimate, rtol)):
+            atol = smallest_atol(dist, rate, rtol, guess=estimate or rtol * magnitude)
+            if searched is dist or atol - estimate <= 0.03 * cost((estimate, rtol)):
                 break
         best = min(best, (atol, rtol), key=cost)
-    if best[0] < best[1] * magnitude / 4 and law.failure_rate(0, widest) <= rate:
+    if best[0] < best[1] * magnitude / 4 and dist.failure_rate(0, widest) <= rate:
         # A pure rtol, which the search only approaches.
-        alone = _smallest(lambda extra: law.failure_rate(0, floor + extra), rate, widest - floor)
+        alone = _smallest(lambda extra: dist.failure_rate(0, floor + extra), rate, widest - floor)
         best = min(best, (0.0, floor + alone), key=cost)
     return best if best[1] < _ABSURD_RTOL else (at_floor, floor)
 
 
 def _search(
-    law: ErrorLaw, rate: float, at_floor: float, low: float, high: float
+    dist: ErrorDistribution, rate: float, at_floor: float, low: float, high: float
 ) -> tuple[float, float]:
     """The best pair with rtol from `low` to `high`, by golden section."""
     atols = {low: at_floor}
@@ -184,9 +184,9 @@ def _search(
     def cost(rtol: float) -> float:
         if rtol not in atols:
             nearest = min(atols, key=lambda tried: abs(tried - rtol))
-            guess = min(atols[nearest] or at_floor, high * law.mean_magnitude)
-            atols[rtol] = smallest_atol(law, rate, rtol, guess=guess)
-        return _ATOL_PENALTY * atols[rtol] + rtol * law.mean_magnitude
+            guess = min(atols[nearest] or at_floor, high * dist.mean_magnitude)
+            atols[rtol] = smallest_atol(dist, rate, rtol, guess=guess)
+        return _ATOL_PENALTY * atols[rtol] + rtol * dist.mean_magnitude
 
     left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
     for _ in range(_GOLDEN_STEPS):
@@ -200,22 +200,26 @@ def _search(
     return atols[best], best
 
 
-def _relevant(law: ErrorLaw, atol: float, floor: float, widest: float) -> ErrorLaw:
+def _relevant(
+    dist: ErrorDistribution, atol: float, floor: float, widest: float
+) -> ErrorDistribution:
     """The scenarios that make up 99% of the failures of a few pairs along the way."""
-    if not isinstance(law, ScenarioLaw):
-        return law
-    shares = np.zeros_like(law.weight)
+    if not isinstance(dist, ScenarioMixture):
+        return dist
+    shares = np.zeros_like(dist.weight)
     for atol_share, rtol_share in ((1, 0), (0.6, 0.25), (0.25, 0.5), (0, 0.9)):
-        failing = law.weight * law.chances(atol * atol_share, floor + rtol_share * (widest - floor))
+        failing = dist.weight * dist.chances(
+            atol * atol_share, floor + rtol_share * (widest - floor)
+        )
         shares += failing / (failing.sum() or 1.0)
     order = np.argsort(shares)
     rows = order[np.cumsum(shares[order]) >= 0.01 * min(shares.sum(), 1)]
-    return law.only(rows)
+    return dist.only(rows)
 
 
-def smallest_atol(law: ErrorLaw, rate: float, rtol: float, guess: float) -> float:
-    """The least atol at which the law fails at most at `rate`, never below the true one."""
-    return _smallest(lambda atol: law.failure_rate(atol, rtol), rate, guess)
+def smallest_atol(dist: ErrorDistribution, rate: float, rtol: float, guess: float) -> float:
+    """The least atol that fails at most at `rate`, never below the true one."""
+    return _smallest(lambda atol: dist.failure_rate(atol, rtol), rate, guess)
 
 
 def _smallest(failure_rate: Callable[[float], float], rate: float, guess: float) -> float:

@@ -20,7 +20,7 @@ from tolmodel.errors import suggestion
 from tolmodel.formats import Format
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
 
 COMMON_ARGUMENTS: dict[str, Parser] = {
     "dtype": value_format,
@@ -31,7 +31,7 @@ COMMON_ARGUMENTS: dict[str, Parser] = {
 }
 _SYNONYMS = {"axis": "dim", "device": "hardware", "acc_dtype": "accum_dtype"}
 NOTHING_TO_COMPARE = Analysis(
-    law=ScenarioLaw(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
+    distribution=ScenarioMixture(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
     basis="proved",
     steps=(Step("The inputs are empty", "nothing is computed, so nothing is rounded"),),
     faults=dict,

@@ -13,19 +13,19 @@ from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.model.analysis import GAIN, Analysis, ErrorLaw, Step
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution, Step
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.fit import comparison_margin, round_up
 from tolmodel.model.stochastic.casting import (
     ASSERTION_MARGIN,
     FAULT_SAMPLES,
-    CastLaw,
+    CastErrors,
     overflow_limit,
 )
 from tolmodel.model.stochastic.grid_positions import Cells, place
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
-# The law is integrated in closed form within a piece, so these only follow the density.
+# The distribution is integrated in closed form within a piece, so these only follow the density.
 _PIECES = 8
 
 
@@ -97,7 +97,7 @@ class Cast(RoundingOp):
         fmt, rounding, other = problem.dtype, problem.kernel.rounding, _reference_rounding(problem)
         limit = min(overflow_limit(fmt, mode) for mode in (rounding, other or rounding))
         cells = place(source(problem), fmt, limit, problem.element_rate, _PIECES)
-        law = CastLaw(cells, rounding, other, dict(problem.parameters).get("random_bits"))
+        dist = CastErrors(cells, rounding, other, dict(problem.parameters).get("random_bits"))
         atol, rtol, steps = _worst_case(fmt, rounding, other)
         faults = partial(_faults, cells, fmt, rounding, other)
         if problem.inputs:
@@ -106,7 +106,7 @@ class Cast(RoundingOp):
                 "at position q in a cell of width h, rounding down errs by q h and up by (1 - q) h"
                 + ("; it goes up with chance q" if rounding == "stochastic" else ""),
             )
-            return Analysis(law, "proved", (steps[0], integral), faults)
+            return Analysis(dist, "proved", (steps[0], integral), faults)
 
         pair = round_up(atol * comparison_margin(problem)), round_up(rtol)
         last = Step("Round up to three digits", f"atol = {pair[0]:g}, rtol = {pair[1]:g}")
@@ -114,7 +114,7 @@ class Cast(RoundingOp):
             f"No input overflows: none is beyond {fmt.max:.4g}.",
             "Subnormal results are kept, not flushed to zero.",
         )
-        return Analysis(law, "proved", (*steps, last), faults, assumptions, pair=pair)
+        return Analysis(dist, "proved", (*steps, last), faults, assumptions, pair=pair)
 
 
 def _reference_rounding(problem: Problem) -> Rounding | None:
@@ -157,7 +157,7 @@ def _worst_case(
 
 def _faults(
     cells: Cells, fmt: Format, rounding: Rounding, other: Rounding | None
-) -> dict[str, ErrorLaw]:
+) -> dict[str, ErrorDistribution]:
     rng = np.random.default_rng(0)
     x = cells.sample(FAULT_SAMPLES, rng)
     expected = x if other is None else fmt.round(x, other, rng)
@@ -166,4 +166,6 @@ def _faults(
         outputs["truncation"] = fmt.round(x, "truncate")
     if rounding == "stochastic":
         outputs["nearest"] = fmt.round(x)
-    return {name: SampledLaw.even(actual - expected, expected) for name, actual in outputs.items()}
+    return {
+        name: SampledErrors.even(actual - expected, expected) for name, actual in outputs.items()
+    }

@@ -14,8 +14,8 @@ from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64
 from tolmodel.model.analysis import Alternative, Analysis
-from tolmodel.model.errors.distributions import SampledLaw
-from tolmodel.model.layers.faults import fault_laws
+from tolmodel.model.errors.distributions import SampledErrors
+from tolmodel.model.layers.faults import fault_distributions
 from tolmodel.model.layers.outputs import Piece, summarise
 from tolmodel.model.layers.roundings import FUNCTION_ULPS
 from tolmodel.model.layers.rows import Rows, drawn_rows
@@ -67,9 +67,9 @@ class Layer(Op):
             if isinstance(source, Distribution):
                 check_range((source, problem.dtype), self.length(problem), problem.element_rate)
         with np.errstate(all="ignore"):
-            law, steps, stalls = summarise(problem, self.pieces(problem))
+            dist, steps, stalls = summarise(problem, self.pieces(problem))
         return Analysis(
-            law=law,
+            distribution=dist,
             basis="modelled",
             steps=tuple(steps),
             faults=partial(self._faults, problem),
@@ -78,9 +78,9 @@ class Layer(Op):
             alternatives=tuple(self.alternatives(problem)),
         )
 
-    def _faults(self, problem: Problem) -> dict[str, SampledLaw]:
+    def _faults(self, problem: Problem) -> dict[str, SampledErrors]:
         with np.errstate(all="ignore"):
-            return fault_laws(problem, self.pieces(problem), self.rows(problem))
+            return fault_distributions(problem, self.pieces(problem), self.rows(problem))
 
 
 class RowLayer(Layer):

@@ -15,11 +15,11 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import suggestion
 from tolmodel.formats import Array, Format, as_float64, fp32
 from tolmodel.formats.scaled import BLOCK_FORMATS, Scaled, as_scaled
-from tolmodel.model.analysis import GAIN, Alternative, Analysis, ErrorLaw, Step
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.analysis import GAIN, Alternative, Analysis, ErrorDistribution, Step
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.quantized import fidelity, quantizing
 from tolmodel.model.quantized.blocks import OUTER_SHARE, largest_of, outer_maxima
-from tolmodel.model.quantized.quantizing import ARITHMETIC, ScaleLaw, WorstLaw
+from tolmodel.model.quantized.quantizing import ARITHMETIC, SharedScale, WorstOfSeveral
 from tolmodel.model.stochastic.casting import FAULT_SAMPLES
 from tolmodel.model.sums.random_sums import check_range
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
@@ -145,11 +145,11 @@ class Quantize(Op):
     def analyse(self, problem: Problem) -> Analysis:
         fmt, source = as_scaled(problem.dtype), problem.inputs[0]
         if isinstance(source, Distribution) and not isinstance(source, Constant):
-            law, steps, flips, noise = _drawn(problem, fmt, source)
+            dist, steps, flips, noise = _drawn(problem, fmt, source)
         else:
-            law, steps, flips, noise = _given(problem, fmt)
+            dist, steps, flips, noise = _given(problem, fmt)
         return Analysis(
-            law,
+            dist,
             "proved" if problem.has_tensors else "modelled",
             (_step_size(fmt), *steps),
             partial(_faults, problem),
@@ -165,7 +165,7 @@ class Quantize(Op):
         )
 
 
-Findings = tuple[ErrorLaw, list[Step], int, float]
+Findings = tuple[ErrorDistribution, list[Step], int, float]
 
 
 def _against_codes(problem: Problem) -> bool:
@@ -187,9 +187,11 @@ def _drawn(problem: Problem, fmt: Scaled, source: Distribution) -> Findings:
     shape = (math.ceil(problem.numel / row), row)
     group = min(fmt.block, row) or (row if fmt.scaling == "row" else math.prod(shape))
     outers = outer_maxima(fmt, source, shape, rate, _OUTERS) if fmt.block else np.zeros(1)
-    scales = [ScaleLaw.of(source, one, group, outer) for one in fmt.each_rule() for outer in outers]
+    scales = [
+        SharedScale.of(source, one, group, outer) for one in fmt.each_rule() for outer in outers
+    ]
     jitter = max(problem["ulps"] * fp32.eps, ARITHMETIC / 2)
-    flipping = [law.flips(jitter) for law in scales]
+    flipping = [dist.flips(jitter) for dist in scales]
     codes = problem.numel * max(chance for _, chance, _ in flipping)
     moved = problem.numel / group * max(chance for *_, chance in flipping)
     largest = float(largest_of(source, group, 0.0))
@@ -205,11 +207,11 @@ def _drawn(problem: Problem, fmt: Scaled, source: Distribution) -> Findings:
             "scales in a run; max_flips is the Poisson quantile",
         ),
     ]
-    laws = [law for law, *_ in flipping] if _against_codes(problem) else scales
+    dists = [dist for dist, *_ in flipping] if _against_codes(problem) else scales
     lost = problem.element_rate * OUTER_SHARE * (len(outers) > 1)
     rate *= 1 - OUTER_SHARE
     return (
-        WorstLaw(laws, scales[0].mean_magnitude, lost),
+        WorstOfSeveral(dists, scales[0].mean_magnitude, lost),
         steps,
         quantizing.most_flips(codes, moved, group, rate),
         fidelity.Operand(source, fmt, shape, shape[0]).noise(rate / 2)[1],
@@ -226,7 +228,7 @@ def _rows(problem: Problem) -> Array:
 
 
 def _given(problem: Problem, fmt: Scaled) -> Findings:
-    x, laws, flips, noise = _rows(problem), [], 0, 0.0
+    x, dists, flips, noise = _rows(problem), [], 0, 0.0
     # A value and the largest one may move in opposite directions.
     jitter = (
         problem["ulps"] * fp32.eps * (1 + fmt.has_float_scale) + ARITHMETIC * fmt.has_float_scale
@@ -241,14 +243,14 @@ def _given(problem: Problem, fmt: Scaled) -> Findings:
             expected, difference = (low, apart) if _against_codes(problem) else (size, error)
             parts.append(quantizing.worst_elements(expected, difference, x.size))
             flipped, energy = flipped + int(flippable.sum()), energy + float(np.vdot(error, error))
-        laws.append(quantizing.joined(parts))
+        dists.append(quantizing.joined(parts))
         flips, noise = max(flips, flipped), max(noise, energy / (float(np.vdot(x, x)) or 1.0))
     flips = math.ceil(flips * problem.numel / x.size) if not problem.has_tensors else flips
     step = Step(
         "Quantise these values under each rule",
         f"{flips:,} of them lie within {jitter:.2g} of a threshold, or share a scale that does",
     )
-    return WorstLaw(laws, float(np.abs(x).mean())), [step], flips, noise
+    return WorstOfSeveral(dists, float(np.abs(x).mean())), [step], flips, noise
 
 
 def faulty(fmt: Scaled, x: Array, fault: str, rng: np.random.Generator) -> Array:
@@ -260,10 +262,12 @@ def faulty(fmt: Scaled, x: Array, fault: str, rng: np.random.Generator) -> Array
     return codes * scales * {"zeros": 0, "gain": GAIN}.get(fault, 1)
 
 
-def _faults(problem: Problem) -> dict[str, ErrorLaw]:
+def _faults(problem: Problem) -> dict[str, ErrorDistribution]:
     fmt, x, rng = as_scaled(problem.dtype), _rows(problem), np.random.default_rng(0)
     x = x[: max(FAULT_SAMPLES // x.shape[1], 1)]
     expected = fmt.quantize(x) if _against_codes(problem) else x
     names = ["zeros", "gain", "truncation"]
     names += ["shuffled_scales"] * bool(fmt.block or fmt.scaling == "row")
-    return {name: SampledLaw.even(faulty(fmt, x, name, rng) - expected, expected) for name in names}
+    return {
+        name: SampledErrors.even(faulty(fmt, x, name, rng) - expected, expected) for name in names
+    }

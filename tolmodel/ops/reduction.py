@@ -14,11 +14,11 @@ from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import fp32
 from tolmodel.model.analysis import Alternative, Analysis
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.sums.base import Sums
 from tolmodel.model.sums.comparison import Comparison, Side, compare, merged
 from tolmodel.model.sums.derivation import derivation, stall_warning
-from tolmodel.model.sums.faults import fault_laws
+from tolmodel.model.sums.faults import fault_distributions
 from tolmodel.model.sums.random_sums import RandomSums, check_range
 from tolmodel.ops.base import NOTHING_TO_COMPARE, Op
 
@@ -82,13 +82,13 @@ class Reduction(Op):
             comparisons = [compare(problem, sums, side, other) for sums, _ in parts]
         shares, longest = [share for _, share in parts], comparisons[0]
         _check_overflow(problem, longest)
-        laws = [comparison.law for comparison in comparisons]
-        magnitude = self.mean_magnitude(problem, [law.mean_magnitude for law in laws], shares)
+        dists = [comparison.distribution for comparison in comparisons]
+        magnitude = self.mean_magnitude(problem, [dist.mean_magnitude for dist in dists], shares)
         stall = stall_warning(longest)
         # Scenarios for distributions are large and quick to make again; a survey is neither.
         kept = parts if problem.has_tensors else None
         return Analysis(
-            law=merged(laws, shares, magnitude),
+            distribution=merged(dists, shares, magnitude),
             basis="modelled",
             steps=tuple(derivation(longest, side, other, problem.element_rate)),
             faults=partial(self._faults, problem, kept),
@@ -123,21 +123,21 @@ class Reduction(Op):
             for n, share in self.lengths(problem).items()
         ]
 
-    def _faults(self, problem: Problem, parts: list[Part] | None) -> dict[str, SampledLaw]:
+    def _faults(self, problem: Problem, parts: list[Part] | None) -> dict[str, SampledErrors]:
         side, other = self._sides(problem)
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
             parts = parts or self._parts(problem, side, other)
-            found = [fault_laws(problem, sums, side) for sums, _ in parts]
+            found = [fault_distributions(problem, sums, side) for sums, _ in parts]
         total = sum(share for _, share in parts)
         mixed = {}
         for name in found[0]:
-            laws = [
+            dists = [
                 (one[name], part[1]) for one, part in zip(found, parts, strict=True) if name in one
             ]
-            mixed[name] = SampledLaw(
-                np.concatenate([law.weight * share / total for law, share in laws]),
-                np.concatenate([law.expected for law, _ in laws]),
-                np.concatenate([law.difference for law, _ in laws]),
+            mixed[name] = SampledErrors(
+                np.concatenate([dist.weight * share / total for dist, share in dists]),
+                np.concatenate([dist.expected for dist, _ in dists]),
+                np.concatenate([dist.difference for dist, _ in dists]),
             )
         return mixed
 
@@ -155,7 +155,7 @@ def _check_overflow(problem: Problem, comparison: Comparison) -> None:
                     + " If every partial sum stays in float32, say so with accum_dtype."
                     * narrow
                 )
-    if any(np.isnan(x).any() for x in vars(comparison.law.error).values()):
+    if any(np.isnan(x).any() for x in vars(comparison.distribution.error).values()):
         raise NoUsefulTolerance("the inputs span too wide a range: their errors overflow float64")
 
 

@@ -15,7 +15,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64, bf16, fp32
 from tolmodel.formats.scaled import Scaled, as_scaled
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.quantized import fidelity
 from tolmodel.model.quantized.fidelity import Operand, ProductBlocks
 from tolmodel.model.quantized.quantizing import (
@@ -109,22 +109,22 @@ class ScaledMatmul(Matmul):
         parts = [part for way in ways for part in Matmul._parts(self, way, side, other)]
         return [(ScaledSums(inner, float_scales=floats), share) for inner, share in parts]
 
-    def _measure(self, problem: Problem) -> tuple[SampledLaw, float]:
+    def _measure(self, problem: Problem) -> tuple[SampledErrors, float]:
         """The largest errors that quantising the given tensors makes, and their relative energy."""
         operands, result = _rows(problem)
         shape = (*operands[0].shape[:-1], operands[1].shape[-2])
         bias = self.checked_bias(problem, result)
         parts, noise = [], 0.0
         for formats in _rule_pairs([as_scaled(fmt) for fmt in problem.dtypes]):
-            (a, a_doubt), (b, b_doubt) = map(_reading, formats, operands)
+            (a, a_radius), (b, b_radius) = map(_reading, formats, operands)
             energy = signal = 0.0
             for rows in layout.pieces(shape[:-1], _ROWS):
                 right = rows[:-1]
                 true = operands[0][rows] @ operands[1][right].swapaxes(-1, -2)
                 error = np.abs(a[rows] @ b[right].swapaxes(-1, -2) - true)
-                if a_doubt.any() or b_doubt.any():
-                    error += a_doubt[rows] @ (np.abs(b[right]) + b_doubt[right]).swapaxes(-1, -2)
-                    error += np.abs(a[rows]) @ b_doubt[right].swapaxes(-1, -2)
+                if a_radius.any() or b_radius.any():
+                    error += a_radius[rows] @ (np.abs(b[right]) + b_radius[right]).swapaxes(-1, -2)
+                    error += np.abs(a[rows]) @ b_radius[right].swapaxes(-1, -2)
                 true = true if bias is None else true + as_float64(bias.reshape(shape)[rows])
                 parts.append(worst_elements(np.abs(true), error, math.prod(shape)))
                 energy += float(np.vdot(error, error))
@@ -213,11 +213,11 @@ def _rule_pairs(formats: Sequence[Scaled]) -> list[tuple[Scaled, ...]]:
 def _reading(fmt: Scaled, x: Array) -> tuple[Any, Any]:
     """x as it reads back, and by how much more where float32 arithmetic may tip a tie."""
     matrix = x.reshape(-1, x.shape[-1])
-    middle, doubt = np.empty(matrix.shape), np.empty(matrix.shape, np.float32)
+    middle, radius = np.empty(matrix.shape), np.empty(matrix.shape, np.float32)
     for rows, piece, outer in row_pieces(fmt, matrix, layout.PIECE):
         low, high, _ = extremes(fmt, piece, outer, ARITHMETIC * fmt.has_float_scale)
-        middle[rows], doubt[rows] = np.copysign((low + high) / 2, piece), (high - low) / 2
-    return middle.reshape(x.shape), doubt.reshape(x.shape)
+        middle[rows], radius[rows] = np.copysign((low + high) / 2, piece), (high - low) / 2
+    return middle.reshape(x.shape), radius.reshape(x.shape)
 
 
 def _read_back(problem: Problem, formats: Sequence[Scaled]) -> Iterator[Problem]:

@@ -15,12 +15,12 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import Alternative, Analysis, Step
 from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
-from tolmodel.model.stochastic.binomial import DrawsLaw
+from tolmodel.model.stochastic.binomial import MeanOfDraws
 from tolmodel.model.stochastic.draw_mean import (
     FEW_DRAWS,
     averaging_kernels,
-    draws_law,
     input_limit,
+    mean_of_draws,
     worst_values,
 )
 from tolmodel.model.stochastic.faults import draw_faults
@@ -31,8 +31,8 @@ from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, s
 _MEAN_ARGUMENTS = ("accum_dtype", "order", "out_dtype")
 # A sum that can lose this share of its terms has begun to stall.
 _STALL = 0.25
-# The law's integral over the inputs was measured at most 17% short of a brute-force one, for rates
-# down to 1e-12. Aiming this much lower widens the pair by under 1%.
+# The distribution's integral over the inputs was measured at most 17% short of a brute-force one,
+# for rates down to 1e-12. Aiming this much lower widens the pair by under 1%.
 _INTEGRAL_ALLOWANCE = 1.25
 
 
@@ -61,23 +61,23 @@ class SrMean(RoundingOp):
         return problem
 
     def analyse(self, problem: Problem) -> Analysis:
-        law = draws_law(problem, _cells(problem))
-        steps = _steps(problem, law)
+        dist = mean_of_draws(problem, _cells(problem))
+        steps = _steps(problem, dist)
         assumptions = ["Every draw uses fresh, independent random bits."]
         if problem.kernel.order == "tree" and problem.kernel.accum_dtype.holds(fp32):
             assumptions.append("The tree also covers torch's mean, along any axis.")
         if not problem.inputs:
             assumptions.append(f"Nothing overflows: no input is beyond {input_limit(problem):.4g}.")
         analysis = Analysis(
-            law,
+            dist,
             # For described inputs the binomial is exact, but its integral over them is numerical.
             "modelled" if problem.inputs else "proved",
             steps,
-            partial(draw_faults, problem, law.cells),
+            partial(draw_faults, problem, dist.cells),
             tuple(assumptions),
-            _warnings(problem, law),
+            _warnings(problem, dist),
             _alternatives(problem),
-            figures={"deviation": law.deviation},
+            figures={"deviation": dist.deviation},
         )
         found = _described(problem, analysis) if problem.inputs else _any_input(problem)
         return replace(analysis, steps=steps + found.steps, pair=(found.atol, found.rtol))
@@ -107,7 +107,7 @@ def draws_needed(dtype: object, *, atol: float, rtol: float, **description: Any)
         if cells.top.max() > input_limit(problem):
             return False
         if problem.inputs:
-            rate = draws_law(problem, cells).failure_rate(atol, rtol)
+            rate = mean_of_draws(problem, cells).failure_rate(atol, rtol)
             return rate * _INTEGRAL_ALLOWANCE <= problem.element_rate
         return worst_values(problem).pass_with(atol, rtol)
 
@@ -149,16 +149,16 @@ def _cells(problem: Problem) -> Cells:
     return place(source(problem), problem.dtype, limit, rate, pieces, resolved)
 
 
-def _steps(problem: Problem, law: DrawsLaw) -> tuple[Step, ...]:
+def _steps(problem: Problem, dist: MeanOfDraws) -> tuple[Step, ...]:
     fmt, n, bits, kernel = problem.dtype, problem["n"], problem["random_bits"], problem.kernel
-    twice = "2 " * law.paired
-    worst = fmt.eps * math.sqrt((1 + law.paired) / n) / 2
+    twice = "2 " * dist.paired
+    worst = fmt.eps * math.sqrt((1 + dist.paired) / n) / 2
     steps = [
         Step(
             "One value",
             f"at position q in a cell of width h <= eps |x|, with eps = {fmt.eps:.4g}, a draw goes "
             f"up with chance q: the error is h (Binomial({n:,}, q) / {n:,} - q)"
-            + (", for each of the two means" if law.paired else ""),
+            + (", for each of the two means" if dist.paired else ""),
         ),
         Step(
             "Its deviation",
@@ -167,29 +167,29 @@ def _steps(problem: Problem, law: DrawsLaw) -> tuple[Step, ...]:
         ),
         Step(
             f"The deviation pooled over {'the inputs' if problem.inputs else source(problem)}",
-            f"sqrt({twice}E[h^2 q (1 - q)] / n) = {law.deviation:.2e}; the worst values set the "
+            f"sqrt({twice}E[h^2 q (1 - q)] / n) = {dist.deviation:.2e}; the worst values set the "
             "pair, not this",
         ),
     ]
-    if bits and law.cells.mean(law.doubt) > 2.0**-bits / 2:
+    if bits and dist.cells.mean(dist.bias_radius) > 2.0**-bits / 2:
         bias = f"up to 2^-{bits} h = {2.0**-bits * fmt.eps:.3g} |x|, however many draws"
         steps.append(Step(f"The bias of {bits} random bits", bias))
     steps.append(
         Step(
             f"The mean's own rounding (order {kernel.order}, in {kernel.accum_dtype})",
             "half a step at each inexact partial sum and at the division: "
-            f"at most {_relative(law, law.shift):.2g} |x|",
+            f"at most {_relative(dist, dist.shift):.2g} |x|",
         )
     )
-    if law.spread.any():
-        cast = f"half a step for each rounded side: at most {_relative(law, law.spread):.3g} |x|"
+    if dist.spread.any():
+        cast = f"half a step for each rounded side: at most {_relative(dist, dist.spread):.3g} |x|"
         steps.append(Step(f"The cast to {kernel.out_dtype}", cast))
     return tuple(steps)
 
 
-def _relative(law: DrawsLaw, error: Array) -> float:
+def _relative(dist: MeanOfDraws, error: Array) -> float:
     """The largest of errors given in steps, relative to the value; subnormals aside if possible."""
-    cell = law.cells.cell
+    cell = dist.cells.cell
     shown = cell >= min(cell.max() / 2, np.median(cell))
     return float(np.max((error / np.maximum(cell, 1))[shown]))
 
@@ -238,9 +238,9 @@ def _any_input(problem: Problem) -> Fit:
     return Fit(atol, rtol, (*steps, last))
 
 
-def _warnings(problem: Problem, law: DrawsLaw) -> tuple[str, ...]:
+def _warnings(problem: Problem, dist: MeanOfDraws) -> tuple[str, ...]:
     kernel = problem.kernel
-    if (drift := _relative(law, law.shift)) < _STALL:
+    if (drift := _relative(dist, dist.shift)) < _STALL:
         return ()
     return (
         f"The accumulator stalls: adding {problem['n']:,} draws in {kernel.accum_dtype} "

@@ -9,8 +9,8 @@ from tolmodel.describe import values
 from tolmodel.describe.inputs import normal
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, ulp
-from tolmodel.model.analysis import GAIN, Analysis, ErrorLaw, Step
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution, Step
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.ops.base import COMMON_ARGUMENTS, Op
 
 _SAMPLES = 2**14
@@ -56,7 +56,7 @@ class UlpBudget(Op):
             ),
         )
         return Analysis(
-            SampledLaw.even(error, expected),
+            SampledErrors.even(error, expected),
             "stated",
             steps,
             partial(_faults, results, fmt),
@@ -65,11 +65,13 @@ class UlpBudget(Op):
         )
 
 
-def _faults(results: Array, fmt: Format) -> dict[str, ErrorLaw]:
+def _faults(results: Array, fmt: Format) -> dict[str, ErrorDistribution]:
     expected = fmt.round(results)
     outputs = {
         "zeros": 0 * results,
         "gain": fmt.round(np.clip(GAIN * results, -fmt.max, fmt.max)),
         "truncation": fmt.round(results, "truncate"),
     }
-    return {name: SampledLaw.even(actual - expected, expected) for name, actual in outputs.items()}
+    return {
+        name: SampledErrors.even(actual - expected, expected) for name, actual in outputs.items()
+    }

@@ -151,7 +151,7 @@ def tail(
 
     widest = max(1.25, 1.1 * _SHARES[measured > measured[-1]].max(initial=0))
     shares = np.union1d(np.linspace(0, 1.25, 126), np.linspace(0, widest, 11))
-    predicted = [tol.analysis.law.failure_rate(x * tol.atol, x * tol.rtol) for x in shares]
+    predicted = [tol.analysis.distribution.failure_rate(x * tol.atol, x * tol.rtol) for x in shares]
     rate = tol.problem.element_rate
     label = f"measured on {total:,.0f} element{'s' * int(total != 1)}"
     if not measured[0]:

@@ -86,7 +86,7 @@ def _relative_band(problem: Problem) -> float:
         analysis, fit = ops.solve(problem)
     except NoUsefulTolerance:
         return math.nan
-    magnitude = analysis.law.mean_magnitude
+    magnitude = analysis.distribution.mean_magnitude
     return fit.atol / magnitude + fit.rtol if magnitude else math.nan
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tolmodel.model.analysis import Analysis, ErrorLaw
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.analysis import Analysis, ErrorDistribution
+from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.report.layout import Section, share
 
 # A fault counts as caught when at least this share of runs fails.
@@ -32,10 +32,10 @@ def any_of(chance: float, count: int) -> float:
 
 
 def catch_rates(
-    faults: Mapping[str, ErrorLaw], numel: int, atol: float, rtol: float
+    faults: Mapping[str, ErrorDistribution], numel: int, atol: float, rtol: float
 ) -> dict[str, float]:
     """For each fault, the share of runs in which some element fails."""
-    return {name: any_of(law.failure_rate(atol, rtol), numel) for name, law in faults.items()}
+    return {name: any_of(dist.failure_rate(atol, rtol), numel) for name, dist in faults.items()}
 
 
 def caught(rates: Mapping[str, float]) -> tuple[str, ...]:
@@ -59,11 +59,11 @@ def section(rates: Mapping[str, float]) -> Section:
 
 def zeros_pass(analysis: Analysis, numel: int, atol: float, rtol: float) -> bool:
     """Whether an all-zero output passes in most runs. Cheap enough for every call."""
-    law = analysis.law
-    if isinstance(law, ScenarioLaw):
-        visible = np.abs(law.value) * (1 - rtol) > atol
-        chance = float(law.weight @ visible / law.weight.sum())
-    elif law.mean_magnitude * (1 - rtol) > atol or "zeros" not in (faults := analysis.faults()):
+    dist = analysis.distribution
+    if isinstance(dist, ScenarioMixture):
+        visible = np.abs(dist.value) * (1 - rtol) > atol
+        chance = float(dist.weight @ visible / dist.weight.sum())
+    elif dist.mean_magnitude * (1 - rtol) > atol or "zeros" not in (faults := analysis.faults()):
         return False
     else:
         chance = faults["zeros"].failure_rate(atol, rtol)

@@ -124,7 +124,7 @@ class Audit:
         return Page(headline, lead, sections)
 
     def _advice(self, tol: Tolerance) -> list[str]:
-        magnitude = tol.analysis.law.mean_magnitude
+        magnitude = tol.analysis.distribution.mean_magnitude
         given, ours = (atol + rtol * magnitude for atol, rtol in ((self.atol, self.rtol), tol))
         advice = [f"Recommended: {pair(*tol)}."]
         if ours > 0:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tolmodel.report.tolerance import Tolerance
 
 _BASES = {
-    "proved": "it follows from the assumptions by a bound or an exact law",
+    "proved": "it follows from the assumptions by a bound or an exact distribution",
     "modelled": "roundings are modelled as random errors; tolmodel.verify(tol) tests that",
     "simulated": "sampled roundings, with an assumed tail beyond the samples",
     "stated": "the budget is the caller's own, and nothing here derives it",
@@ -158,14 +158,14 @@ def _roles(tol: Tolerance) -> list[tuple[str, str]]:
     if 0 < tol.crossover < math.inf:
         takeover = f"rtol takes over above |expected| = atol / rtol = {tol.crossover:.3g}"
         if problem.inputs and tol.basis != "stated":
-            takeover += f"; the mean |expected| is {tol.analysis.law.mean_magnitude:.3g}"
+            takeover += f"; the mean |expected| is {tol.analysis.distribution.mean_magnitude:.3g}"
         roles.append(("crossover", takeover))
     return [*roles, ("basis", f"{tol.basis}: {_BASES[tol.basis]}")]
 
 
 def _alternatives(tol: Tolerance) -> list[tuple[Alternative, float, float, float]]:
     """Each related description's pair, and its mean band over this one's."""
-    magnitude = tol.analysis.law.mean_magnitude
+    magnitude = tol.analysis.distribution.mean_magnitude
     band, solved = tol.atol + tol.rtol * magnitude, []
     for other in tol.analysis.alternatives:
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import comparison_margin, round_up, rtol_floor, smallest_atol
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class LargerOf:
 
 
 def larger_of(tol: Tolerance) -> LargerOf:
-    problem, law = tol.problem, tol.analysis.law
+    problem, dist = tol.problem, tol.analysis.distribution
     if problem.op == "ulp":
         # ulps steps at the larger of scale and |expected|: the budget is a maximum already.
         return LargerOf(*tol)
@@ -51,14 +51,14 @@ def larger_of(tol: Tolerance) -> LargerOf:
         formats = [problem.dtype, *(f for k in kernels for f in (k.accum_dtype, k.out_dtype))]
         normal = max(fmt.smallest_normal for fmt in formats) * (problem.op == "sr_mean")
         return LargerOf(round_up(tol.atol + tol.rtol * normal), tol.rtol)
-    converted = _converted(tol.atol, tol.rtol, law.mean_magnitude)
-    if not isinstance(law, ScenarioLaw) or tol.analysis.pair or not law.mean_magnitude:
+    converted = _converted(tol.atol, tol.rtol, dist.mean_magnitude)
+    if not isinstance(dist, ScenarioMixture) or tol.analysis.pair or not dist.mean_magnitude:
         return converted
-    return _fitted(tol, law, converted)
+    return _fitted(tol, dist, converted)
 
 
 def _converted(atol: float, rtol: float, magnitude: float) -> LargerOf:
-    """A band that holds the old one everywhere, whatever the law.
+    """A band that holds the old one everywhere, whatever the distribution.
 
     For any x0 > 0, atol + rtol x is at most atol + rtol x0 below x0, and at most
     (rtol + atol / x0) x above it. x0 = sqrt(atol * magnitude / rtol) makes the sum of the two
@@ -70,22 +70,22 @@ def _converted(atol: float, rtol: float, magnitude: float) -> LargerOf:
     return LargerOf(round_up(atol + rtol * x0), round_up(rtol + atol / x0))
 
 
-def _fitted(tol: Tolerance, law: ScenarioLaw, converted: LargerOf) -> LargerOf:
-    """The pair of least mean band that the law allows."""
+def _fitted(tol: Tolerance, dist: ScenarioMixture, converted: LargerOf) -> LargerOf:
+    """The pair of least mean band that the distribution allows."""
     rate, margin = tol.problem.element_rate, comparison_margin(tol.problem)
     floor, _ = rtol_floor(tol.problem)
-    light, dropped = law.without_negligible(rate * _PRECISION)
+    light, dropped = dist.without_negligible(rate * _PRECISION)
 
     def cost(pair: LargerOf) -> float:
-        band = np.maximum(pair.atol, pair.rtol * np.abs(law.value))
-        return float(law.weight @ band / law.weight.sum()) + _ATOL_SURCHARGE * pair.atol
+        band = np.maximum(pair.atol, pair.rtol * np.abs(dist.value))
+        return float(dist.weight @ band / dist.weight.sum()) + _ATOL_SURCHARGE * pair.atol
 
     # Beyond this, rtol alone costs more than the converted pair.
-    highest = max(cost(converted) / law.mean_magnitude - floor, floor)
-    pairs, atol = [converted], converted.atol or floor * law.mean_magnitude
+    highest = max(cost(converted) / dist.mean_magnitude - floor, floor)
+    pairs, atol = [converted], converted.atol or floor * dist.mean_magnitude
     tries = floor + np.append(0, np.geomspace(floor * _PRECISION, highest, _TRIES))
     # Where the results are all alike, the answer is the old mean band as a pure rtol.
-    pure = (tol.atol / law.mean_magnitude + tol.rtol) * np.array([1, 1 + _ATOL_SURCHARGE / 2])
+    pure = (tol.atol / dist.mean_magnitude + tol.rtol) * np.array([1, 1 + _ATOL_SURCHARGE / 2])
     for rtol in np.union1d(tries, pure):
         atol = smallest_atol(_BothTerms(light, rtol), rate - dropped, rtol, guess=atol)
         pairs.append(LargerOf(round_up(atol * margin), round_up(rtol * margin)))
@@ -97,10 +97,13 @@ def _fitted(tol: Tolerance, law: ScenarioLaw, converted: LargerOf) -> LargerOf:
 class _BothTerms:
     """A failure passes both terms, so in each scenario it is no likelier than passing either."""
 
-    def __init__(self, law: ScenarioLaw, rtol: float) -> None:
-        self.law, self.mean_magnitude = law, law.mean_magnitude
-        self.relative = law.chances(0.0, rtol)
+    def __init__(self, dist: ScenarioMixture, rtol: float) -> None:
+        self.distribution, self.mean_magnitude = dist, dist.mean_magnitude
+        self.relative = dist.chances(0.0, rtol)
 
     def failure_rate(self, atol: float, rtol: float) -> float:
         """At the rtol that this was made with."""
-        return float(self.law.weight @ np.minimum(self.law.chances(atol, 0.0), self.relative))
+        return float(
+            self.distribution.weight
+            @ np.minimum(self.distribution.chances(atol, 0.0), self.relative)
+        )

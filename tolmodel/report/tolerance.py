@@ -9,7 +9,7 @@ from typing import Any
 from tolmodel import _issued
 from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
-from tolmodel.model.analysis import Analysis, Basis, ErrorLaw, Step
+from tolmodel.model.analysis import Analysis, Basis, ErrorDistribution, Step
 from tolmodel.model.fit import Fit
 from tolmodel.report import faults, justification, rules
 from tolmodel.report.judgement import Audit
@@ -100,18 +100,18 @@ class Tolerance:
         return faults.catch_rates(self._faults, self.problem.numel, *self)
 
     @cached_property
-    def _faults(self) -> Mapping[str, ErrorLaw]:
+    def _faults(self) -> Mapping[str, ErrorDistribution]:
         return self.analysis.faults()
 
     def audit(self, *, atol: float, rtol: float) -> Audit:
         """Judge another pair on the same test."""
         atol, rtol = values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol")
-        numel, chance = self.problem.numel, self.analysis.law.failure_rate(atol, rtol)
+        numel, chance = self.problem.numel, self.analysis.distribution.failure_rate(atol, rtol)
         # The elements of sr_mean are independent. Others may share inputs, and a union bound holds.
         exact = self.problem.op == "sr_mean"
         rate = faults.any_of(chance, numel) if exact else min(1.0, numel * chance)
         if atol >= self.atol and rtol >= self.rtol:
-            # A closed form can show more than the law, which errs on the high side.
+            # A closed form can show more than the distribution, which errs on the high side.
             rate = min(rate, self.flake_rate)
         rates = faults.catch_rates(self._faults, numel, atol, rtol)
         return Audit(atol, rtol, rates, float(rate), exact, recommended=self)
@@ -184,5 +184,5 @@ class Tolerance:
         return justification.page(self).html()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the cached laws of the faults."""
+        """Without the cached distributions of the faults."""
         return type(self), (self.problem, self.analysis, self.fit)

@@ -1,4 +1,4 @@
-"""The law of one output's comparison, and the words for how it was found."""
+"""The distribution of one output's comparison, and the words for how it was found."""
 
 import math
 from functools import partial
@@ -13,7 +13,7 @@ from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.deviations import independent_elements, power_of_two, spread
-from tolmodel.model.errors.distributions import Cast, ScenarioLaw
+from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.fit import Fit, fit
 from tolmodel.model.output_faults import output_faults
 from tolmodel.tracing.simulation import Evidence, Simulation
@@ -28,21 +28,21 @@ _LEFT_OUT = 2.0**-8
 
 
 def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Analysis, Fit]:
-    """The law and the pair, which cover the eager run even where the simulation does not."""
+    """The analysis and the pair, which cover the eager run even where the simulation does not."""
     name, runs = problem.stated["op"], simulation.runs
     magnitude = _checked_magnitude(problem, one, name)
     one.squares.div_(runs).sqrt_().div_(one.gain)  # From here on they are deviations.
     independent = independent_elements(np.stack(one.samples), problem.numel)
     largest = unexplained = 0.0
     if problem["covers_eager"]:
-        largest, unexplained = _stray(problem, one, runs, independent, name)
+        largest, unexplained = _eager_excess(problem, one, runs, independent, name)
     # An outlier under the usual error, as where exp overflows on the way to a result near zero,
-    # says nothing of the other elements. A larger one casts doubt on them all.
+    # says nothing of the other elements. A larger one puts them all in question.
     if unexplained > _usual_error(problem, one, magnitude):
         unexplained = largest
 
-    def solved(stray: float) -> tuple[Analysis, Fit]:
-        analysis = _analyse(problem, one, simulation, magnitude, independent, stray)
+    def solved(excess: float) -> tuple[Analysis, Fit]:
+        analysis = _analyse(problem, one, simulation, magnitude, independent, excess)
         return analysis, fit(problem, analysis)
 
     analysis, pair = solved(unexplained)
@@ -69,7 +69,7 @@ def _analyse(
     simulation: Simulation,
     magnitude: float,
     independent: float,
-    stray: float,
+    excess: float,
 ) -> Analysis:
     out, numel = problem.kernel.out_dtype, problem.numel
     history, deviation, runs = one.history, one.squares, simulation.runs
@@ -92,17 +92,17 @@ def _analyse(
         )
         / unit
     )
-    doubt = one.jump * math.sqrt(sides) + 2 * stray
+    radius = one.jump * math.sqrt(sides) + 2 * excess
     error = Error(
         bias=0 * each,
-        doubt=0 * each + doubt / unit,
+        bias_radius=0 * each + radius / unit,
         variance=sides * each**2,
         cap=sides * each * math.sqrt(3 * count) if bounded else np.where(each, np.inf, 0),
     )
     reference = problem.reference.format
-    law = ScenarioLaw(
+    dist = ScenarioMixture(
         found.count / numel,
-        np.maximum(found.value - doubt, 0) if sides == 2 else found.value,
+        np.maximum(found.value - radius, 0) if sides == 2 else found.value,
         error.map(lambda x: x + 0 * each),
         Cast(out),
         Cast(reference) if reference else None,
@@ -143,21 +143,21 @@ def _analyse(
                 f"the result moves by up to {one.jump:.3g}",
             )
         )
-    if stray:
+    if excess:
         steps.append(
             Step(
                 "Eager torch errs more than random roundings explain",
-                f"by up to {stray:.3g}; another order may err as much again",
+                f"by up to {excess:.3g}; another order may err as much again",
             )
         )
     return Analysis(
-        law,
+        dist,
         "simulated",
         tuple(steps),
         partial(output_faults, *_sampled(exact, one), out, reference),
         assumptions=_assumptions(problem, one),
         warnings=_warnings(
-            one, simulation, stray * (stray > _usual_error(problem, one, magnitude))
+            one, simulation, excess * (excess > _usual_error(problem, one, magnitude))
         ),
     )
 
@@ -179,7 +179,7 @@ def _checked_magnitude(problem: Problem, one: Evidence, name: str) -> float:
     return total / problem.numel
 
 
-def _stray(
+def _eager_excess(
     problem: Problem, one: Evidence, runs: int, independent: float, name: str
 ) -> tuple[float, float]:
     """Eager torch's largest error, and the largest that the simulation fails to explain."""
@@ -285,7 +285,7 @@ def jump_warning(ops: str) -> str:
     )
 
 
-def _warnings(one: Evidence, simulation: Simulation, stray: float) -> tuple[str, ...]:
+def _warnings(one: Evidence, simulation: Simulation, excess: float) -> tuple[str, ...]:
     found = []
     typical = float(torch.linalg.vector_norm(one.squares)) / math.sqrt(len(one.squares))
     if one.jump > typical or _jumps(one, "hard"):
@@ -299,11 +299,11 @@ def _warnings(one: Evidence, simulation: Simulation, stray: float) -> tuple[str,
             + f"The pair {covered}. Give both sides the same decisions, or test the parts before "
             "and after them apart."
         )
-    if (stalls := [op for op in simulation.stalls if op in one.history.ops]) or stray:
+    if (stalls := [op for op in simulation.stalls if op in one.history.ops]) or excess:
         where = (
             f"The accumulator of {', '.join(stalls)} can stall"
             if stalls
-            else f"Eager torch errs by {stray:.3g}, more than random roundings explain: a sum "
+            else f"Eager torch errs by {excess:.3g}, more than random roundings explain: a sum "
             "stalls, its errors repeat, or a step overflows"
         )
         found.append(

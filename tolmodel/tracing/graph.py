@@ -97,7 +97,8 @@ class View:
 class Notes:
     """What is known of a node from the whole run, and what its rule has measured."""
 
-    # Its rounding is an output's last, which the law treats exactly; `reused` if ops read it too.
+    # Its rounding is an output's last, which the distribution treats exactly; `reused` if ops read
+    # it too.
     last: set[int] = field(default_factory=set)
     reused: set[int] = field(default_factory=set)
     # A later product averages its errors, so that their own tail does not matter.

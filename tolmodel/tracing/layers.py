@@ -35,7 +35,7 @@ def one_rounding(at: Context) -> float:
 
 def cancelling(at: Context, a: Arguments, out: Tensor, least: float = 0.0) -> None:
     """A library function and a sum inside, whose terms are about as large as the first operand."""
-    if at.drowned and at.node.name in ("addcmul", "addcdiv", "lerp"):
+    if at.dominated and at.node.name in ("addcmul", "addcdiv", "lerp"):
         return
     first = next(iter(a.values()))
     if not isinstance(first, Tensor) or least:

@@ -13,7 +13,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format
 from tolmodel.model.analysis import Analysis
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import fit
 from tolmodel.report.functions import Gradients, WithGradients
 from tolmodel.report.tolerance import Tolerance
@@ -25,7 +25,7 @@ from tolmodel.tracing.trace import Trace
 
 # An empty output: nothing can fail, and rtol stays on its floor.
 _NOTHING = Analysis(
-    ScenarioLaw(np.ones(1), np.zeros(1), Error().map(lambda _: np.zeros(1)), None, None),
+    ScenarioMixture(np.ones(1), np.zeros(1), Error().map(lambda _: np.zeros(1)), None, None),
     "simulated",
     (),
     dict,
@@ -58,7 +58,7 @@ def recommend(
         f"For the {tol.problem.stated['op']}, {warning}"
         for tol in found.values()
         for warning in tol.warnings[len(tol.analysis.warnings) :]
-        if tol.analysis.law.mean_magnitude
+        if tol.analysis.distribution.mean_magnitude
     ]
     deciding = [
         node for node in trace.recorded if node.rule.jump == "hard" and node.before.roundings

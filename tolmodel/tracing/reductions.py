@@ -74,7 +74,7 @@ def square(x: Tensor) -> Tensor:
 
 
 def negligible(at: Context, n: int) -> bool:
-    return at.drowned and n <= _SHORT
+    return at.dominated and n <= _SHORT
 
 
 def kept_if_small(at: Context, key: str, find: Callable[[], Tensor]) -> Tensor:

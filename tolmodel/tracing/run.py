@@ -209,7 +209,7 @@ class Context:
         return self.run.zeros(view)
 
     @property
-    def drowned(self) -> bool:
+    def dominated(self) -> bool:
         """Whether the inputs' 16-bit errors dwarf any made in float32 inside this op."""
         return self.node.before.unit > 2**10 * self.node.wide.unit_roundoff
 

@@ -14,13 +14,14 @@ from tolmodel.formats import Array
 class Error:
     """An error in each of several scenarios; every field is an array or a scalar.
 
-    Its mean is within `doubt` of `bias`. About that mean it has the cumulants `variance`, `third`
-    and `fourth` (counted only where positive), and never strays by more than `cap`.
+    Its mean is within `bias_radius` of `bias`. About that mean it has the cumulants `variance`,
+    `third` and `fourth` (counted only where positive), and never departs from it by more than
+    `cap`.
     All six add when independent errors do.
     """
 
     bias: Any = 0.0
-    doubt: Any = 0.0
+    bias_radius: Any = 0.0
     variance: Any = 0.0
     third: Any = 0.0
     fourth: Any = 0.0
@@ -69,11 +70,11 @@ def envelope(*errors: Error) -> Error:
     """An error that covers each of several kernels, scenario by scenario."""
     if len(errors) == 1:
         return errors[0]
-    low = reduce(np.minimum, (error.bias - error.doubt for error in errors))
-    high = reduce(np.maximum, (error.bias + error.doubt for error in errors))
+    low = reduce(np.minimum, (error.bias - error.bias_radius for error in errors))
+    high = reduce(np.maximum, (error.bias + error.bias_radius for error in errors))
     third = reduce(lambda a, b: np.where(abs(a) > abs(b), a, b), (e.third for e in errors))
     widest = reduce(lambda a, b: a.map(np.maximum, b), errors)
-    return replace(widest, bias=(low + high) / 2, doubt=(high - low) / 2, third=third)
+    return replace(widest, bias=(low + high) / 2, bias_radius=(high - low) / 2, third=third)
 
 
 class Tail:
@@ -90,7 +91,7 @@ class Tail:
         self.deviation = np.sqrt(variance)
         self.cap = np.where(noisy, error.cap, 0.0)
         self._stretch = np.abs(error.third) / variance / self.deviation * (4 / 6)
-        # The gamma law's shape; beyond 1e6 it is normal to more digits than matter.
+        # The gamma distribution's shape; beyond 1e6 it is normal to more digits than matter.
         self._shape = 3 / np.maximum(error.fourth / variance / variance, 3e-6)
 
     def beyond(self, x: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""From a few simulated errors of each element to the law of all of them.
+"""From a few simulated errors of each element to the distribution of all of them.
 
 Each element's error is taken as normal with its own deviation. A few runs give that deviation
 only roughly, and the largest of a million such estimates is far above the largest true one. So
@@ -25,7 +25,7 @@ _ROW_SHIFT, _ROWS = 49, 128
 _PER_BINADE, _LEVELS = 8, 64
 # Levels above that estimate: 8 runs understate a deviation 16-fold with a chance of 1e-8.
 _ABOVE = 32
-# Levels that stay apart in the law; those below are merged upward by whole binades.
+# Levels that stay apart in the distribution; those below are merged upward by whole binades.
 _FINE = 8
 _ITERATIONS = 100
 _PIECE = 2**16

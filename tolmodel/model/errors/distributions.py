@@ -1,4 +1,4 @@
-"""The law of a comparison: weighted scenarios, each with an error and the last roundings."""
+"""A comparison's distribution: weighted scenarios, each with an error and the last roundings."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,13 +19,13 @@ class Cast:
 
 
 @dataclass(frozen=True, eq=False)
-class ScenarioLaw:
+class ScenarioMixture:
     """A mixture of scenarios, which `weight` gives the chances of.
 
     In each, the reference is about `value` and the two sides differ by `error` before their last
     roundings, `actual` and `expected` (None for none). Those roundings are not noise: two rounded
     results differ by whole steps. The value's place in its cell is uniform, except that with
-    chance `edge` it is the worst one, as for a tie or for data that is known.
+    chance `tie_chance` it is the worst one, as for a tie or for data that is known.
     `error` is in multiples of `unit`, a power of two that keeps fourth powers in range.
     """
 
@@ -34,7 +34,7 @@ class ScenarioLaw:
     error: Error
     actual: Cast | None
     expected: Cast | None
-    edge: Any = 1.0
+    tie_chance: Any = 1.0
     unit: float = 1.0
     # Whether the reference has errors of its own, which can shrink rtol * |expected|.
     noisy_reference: bool = False
@@ -57,14 +57,14 @@ class ScenarioLaw:
         # Beyond these nothing fails, and the arithmetic would overflow.
         return self._comparison.chances(min(atol / self.unit, 1e140), min(rtol, 1e100))
 
-    def without_negligible(self, rate: float) -> tuple["ScenarioLaw", float]:
-        """This law less its lightest scenarios, and their total weight: at most `rate`."""
+    def without_negligible(self, rate: float) -> tuple["ScenarioMixture", float]:
+        """This distribution less its lightest scenarios, and their total weight: at most `rate`."""
         order = np.argsort(self.weight)
         dropped = np.cumsum(self.weight[order])
         count = min(int(np.searchsorted(dropped, rate)), len(order) - 1)
         return self.only(order[count:]), float(dropped[count - 1]) if count else 0.0
 
-    def only(self, rows: Any) -> "ScenarioLaw":
+    def only(self, rows: Any) -> "ScenarioMixture":
         def kept(field: Any) -> Any:
             return field[rows] if np.ndim(field) else field
 
@@ -73,7 +73,7 @@ class ScenarioLaw:
             weight=kept(self.weight),
             value=kept(self.value),
             error=self.error.map(kept),
-            edge=kept(self.edge),
+            tie_chance=kept(self.tie_chance),
             magnitude=self.mean_magnitude,
         )
 
@@ -83,7 +83,7 @@ class ScenarioLaw:
 
 
 @dataclass(frozen=True, eq=False)
-class SampledLaw:
+class SampledErrors:
     """Weighted outcomes. A central estimate, not a bound: it predicts what a fault does."""
 
     weight: Array
@@ -91,7 +91,7 @@ class SampledLaw:
     difference: Array
 
     @classmethod
-    def even(cls, difference: Array, expected: Array) -> "SampledLaw":
+    def even(cls, difference: Array, expected: Array) -> "SampledErrors":
         """Outcomes that are all equally likely."""
         difference, expected = (x.ravel() for x in np.broadcast_arrays(difference, expected))
         return cls(np.full(len(expected), 1 / max(len(expected), 1)), expected, difference)
@@ -107,23 +107,27 @@ class SampledLaw:
 
 
 class _Comparison:
-    """The parts of a law's failure rate that do not depend on the pair, in the law's unit.
+    """The parts of a mixture's failure rate that do not depend on the pair, in its unit.
 
     A failure needs the error to pass `start` = allowed - `reach`, the most that the last roundings
     add. From there its chance rises evenly over `ramp`, the width of the value's cell.
     """
 
-    def __init__(self, law: ScenarioLaw) -> None:
-        error, self.edge, self.noisy_reference = law.error, law.edge, law.noisy_reference
+    def __init__(self, dist: ScenarioMixture) -> None:
+        error, self.tie_chance, self.noisy_reference = (
+            dist.error,
+            dist.tie_chance,
+            dist.noisy_reference,
+        )
         self.tail = Tail(error)
-        self.magnitude = np.abs(law.value) / law.unit
-        outward = np.where(law.value < 0, -error.bias, error.bias)
-        casts = [(c, sign) for c, sign in ((law.actual, 1), (law.expected, -1)) if c is not None]
+        self.magnitude = np.abs(dist.value) / dist.unit
+        outward = np.where(dist.value < 0, -error.bias, error.bias)
+        casts = [(c, sign) for c, sign in ((dist.actual, 1), (dist.expected, -1)) if c is not None]
         # The step is that of where the result lands, which may be the next binade up.
         noise = np.minimum(np.sqrt(error.variance), error.cap)
-        landing = np.abs(self.magnitude + outward) + error.doubt + noise
-        highest = np.maximum(landing, self.magnitude if law.expected else 0) * law.unit
-        steps = [cast.format.spacing(highest) / law.unit for cast, _ in casts]
+        landing = np.abs(self.magnitude + outward) + error.bias_radius + noise
+        highest = np.maximum(landing, self.magnitude if dist.expected else 0) * dist.unit
+        steps = [cast.format.spacing(highest) / dist.unit for cast, _ in casts]
 
         self.ramp = np.maximum.reduce([*steps, np.full_like(self.magnitude, 1e-300)])
         self.reach: Any = 0.0
@@ -132,7 +136,9 @@ class _Comparison:
             self.reach = self.reach + (step if cast.rounding == "stochastic" else step / 2)
             if cast.rounding == "truncate":
                 outward = outward - sign * step / 2
-        self.means = np.stack(np.broadcast_arrays(outward + error.doubt, error.doubt - outward))
+        self.means = np.stack(
+            np.broadcast_arrays(outward + error.bias_radius, error.bias_radius - outward)
+        )
         # Where the two directions hardly differ, the worse one is worked out for both.
         self.directions = 1
         if np.all(np.abs(outward) <= 1e-3 * self.tail.deviation * (error.variance > 0)):
@@ -144,8 +150,8 @@ class _Comparison:
             self.binade = self.ramp / fmt.eps
             self.headroom = self.magnitude - self.binade
             self.headroom[highest < 2 * fmt.smallest_normal] = np.inf
-        if law.expected is not None:
-            grid = np.maximum(law.expected.format.spacing(law.value) / law.unit, 1e-300)
+        if dist.expected is not None:
+            grid = np.maximum(dist.expected.format.spacing(dist.value) / dist.unit, 1e-300)
             self.magnitude = np.floor(self.magnitude / grid) * grid
         if self.same_grid:
             # The least that expected can be, where both sides are on the coarser grid.
@@ -175,5 +181,5 @@ class _Comparison:
             far = np.minimum((np.maximum(-start, 0) + 2 * excess) / self.ramp, 1)
             on_ramp = on_ramp * far**self.stochastic / 2
             passes = passes * far
-        either = (on_ramp + self.edge * (passes - on_ramp)).sum(axis=0) * self.directions
+        either = (on_ramp + self.tie_chance * (passes - on_ramp)).sum(axis=0) * self.directions
         return np.minimum(either, 1)

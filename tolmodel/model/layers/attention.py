@@ -104,9 +104,9 @@ def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outpu
         spread = np.sqrt(queries.scatter(p))
         step_size = fmt.spacing(size)
         # Truncation shrinks both the values and the weights.
-        doubt = repeats(spread, step_size) * step_size / 2 + cut * 2 * u * size
+        radius = repeats(spread, step_size) * step_size / 2 + cut * 2 * u * size
         parts[Step(f"rounds v to {fmt}", "each moves by up to u of itself")] = replace(
-            noise, doubt=doubt, cap=noise.cap * (1 + cut)
+            noise, bias_radius=radius, cap=noise.cap * (1 + cut)
         )
 
     def dropped() -> Array:
@@ -116,14 +116,14 @@ def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outpu
         one = queries.values[..., -1, :] / count[-1]
         return share / np.maximum(1 - share, 1e-30) * (o - one) * (n > 1)
 
-    drawn = queries.scores.law is not None
+    drawn = queries.scores.distribution is not None
     return Outputs(
         o,
         queries.scores.weight * queries.chance,
         parts,
         dropped,
         cancels=drawn and size < np.sqrt(squares) / 4,
-        lost=added.doubt,
+        lost=added.bias_radius,
         held={("q @ k", accum): np.abs(row.top) / (min(abs(scale), 1) or 1)},
     )
 
@@ -147,7 +147,10 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
     variance = np.broadcast_to(dot.variance, totals.shape)
     kurtosis = (dot.fourth / (variance * variance + 1e-300))[2:, None]
     # The scale rounds q and k, or the score; each product may round too.
-    of_total, of_squares = variance[0] + dot.doubt[0] ** 2 + 2 * u * u / 3, variance[1] + u * u
+    of_total, of_squares = (
+        variance[0] + dot.bias_radius[0] ** 2 + 2 * u * u / 3,
+        variance[1] + u * u,
+    )
     each = run.exp(row.gap).variance
     for fmt, cut in _input_roundings(run):
         relative = fmt.unit_roundoff * max(fmt.smallest_normal / (queries.smaller or 1.0), 1)
@@ -185,7 +188,7 @@ def _weighted_sum(
     """`added` is the relative error of the weights' own sum, which loses the same small terms."""
     o, rows, row, n = queries.result, queries.scores, queries.softmax, queries.scores.n
     found = features(o.ravel(), squares.ravel(), n)
-    if rows.law is None:
+    if rows.distribution is None:
         # Values that drift along the keys make partial sums that are larger than the total.
         cuts = [n // 4, n // 2, 3 * n // 4]
         partial = np.max([np.abs(row.p[:, :cut] @ queries.values[:cut]) for cut in cuts], axis=0)
@@ -196,7 +199,7 @@ def _weighted_sum(
     active = np.broadcast_to(active, o.shape).ravel()
     # Lost terms have the mean of all the values, whichever of them the weights favour.
     usual = np.abs(queries.values.sum(axis=-2)) / n
-    swamped = (added.doubt * np.maximum(np.abs(o), usual) * usual).ravel()
+    swamped = (added.bias_radius * np.maximum(np.abs(o), usual) * usual).ravel()
     swamped /= np.broadcast_to(queries.sizes.sum(axis=-2) / n + 1e-300, o.shape).ravel()
 
     def bias(level: Level) -> Any:
@@ -235,7 +238,7 @@ def _stored_weights(queries: Queries, fmt: Format, *, normalised_too: bool) -> E
     mean = rows.sum(p * row.gap)
     spread = np.sqrt(rows.sum(p * (row.gap - mean) ** 2))
     shared = rows.sum(cap)
-    if rows.law is None:
+    if rows.distribution is None:
         # Given weights may also take a few values, or stand beside one that is far larger.
         drift = np.abs((fmt.round(row.weights) - row.weights) / row.total @ queries.values)
         if normalised_too:
@@ -245,5 +248,5 @@ def _stored_weights(queries: Queries, fmt: Format, *, normalised_too: bool) -> E
         drift = np.abs(_over(lost, queries.values))
     alike = repeats(spread, 2 * shared) * (n > 2)
     noise = Error(variance=_over(variance, queries.powers), cap=_over(cap, queries.sizes))
-    doubt = np.minimum(alike * shared * np.abs(queries.result) + drift, noise.cap)
-    return replace(noise, doubt=doubt, cap=noise.cap - doubt)
+    radius = np.minimum(alike * shared * np.abs(queries.result) + drift, noise.cap)
+    return replace(noise, bias_radius=radius, cap=noise.cap - radius)

@@ -10,7 +10,7 @@ import numpy as np
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Rounding
 from tolmodel.model.analysis import GAIN
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.layers.outputs import Piece, runs
 
 # About this many of the test's own results are kept.
@@ -22,7 +22,9 @@ _CENTRAL = 0.5
 _NEARLY_SURE = math.log(100)
 
 
-def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str, SampledLaw]:
+def fault_distributions(
+    problem: Problem, pieces: Iterable[Piece], rows: int
+) -> dict[str, SampledErrors]:
     """`rows` is how many independent rows one run compares."""
     run, rng = replace(runs(problem)[0], rounded_to=None), np.random.default_rng(0)
     kernel, out = run.kernel, run.kernel.out_dtype
@@ -43,9 +45,15 @@ def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str
     for piece in pieces:
         outputs = piece(replace(run, kernel=faulty) if narrows else run)
         error = outputs.error
-        fields = (outputs.weight, outputs.value, outputs.dropped(), error.doubt, error.variance)
+        fields = (
+            outputs.weight,
+            outputs.value,
+            outputs.dropped(),
+            error.bias_radius,
+            error.variance,
+        )
         columns.append([outputs.flat(column)[::stride] for column in fields])
-    weight, value, dropped, doubt, variance = np.nan_to_num(np.hstack(columns), nan=np.inf)
+    weight, value, dropped, radius, variance = np.nan_to_num(np.hstack(columns), nan=np.inf)
     weight = weight / weight.sum()
 
     def cast(x: Array, rounding: Rounding = kernel.rounding) -> Array:
@@ -54,8 +62,8 @@ def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str
     reference = problem.reference.format
     expected = value if reference is None else reference.round(value)
 
-    def law(actual: Any) -> SampledLaw:
-        return SampledLaw(weight, expected, actual - expected)
+    def dist(actual: Any) -> SampledErrors:
+        return SampledErrors(weight, expected, actual - expected)
 
     def usual(error: Array) -> Array:
         """Cut to what nearly every run holds: a row's elements share its error, and its luck."""
@@ -66,14 +74,14 @@ def fault_laws(problem: Problem, pieces: Iterable[Piece], rows: int) -> dict[str
         most = share[ranked[min(int(place), len(ranked) - 1)]] * size
         return np.clip(error, -most, most)
 
-    laws = {
-        "zeros": law(0.0),
-        "gain": law(cast(value * GAIN)),
-        "dropped_term": law(cast(value + usual(dropped))),
+    dists = {
+        "zeros": dist(0.0),
+        "gain": dist(cast(value * GAIN)),
+        "dropped_term": dist(cast(value + usual(dropped))),
     }
     if narrows:
-        noise = doubt * np.sign(value) + np.sqrt(variance) * rng.standard_normal(len(value))
-        laws["narrow_accumulator"] = law(cast(value + usual(_CENTRAL * noise)))
+        noise = radius * np.sign(value) + np.sqrt(variance) * rng.standard_normal(len(value))
+        dists["narrow_accumulator"] = dist(cast(value + usual(_CENTRAL * noise)))
     if not out.holds(run.accum) and kernel.rounding != "truncate":
-        laws["truncation"] = law(cast(value, "truncate"))
-    return laws
+        dists["truncation"] = dist(cast(value, "truncate"))
+    return dists

@@ -60,7 +60,7 @@ def sum_error(
     )
     errors = []
     for plan in Side(run.kernel, operands).plans(n):
-        error = Error(doubt=none + (bias(plan[0]) if plan and not plan[0].stores else 0.0))
+        error = Error(bias_radius=none + (bias(plan[0]) if plan and not plan[0].stores else 0.0))
         for stage in sums.stages(plan, last_is_cast=False):
             level, share = stage.level, 1.0
             if level.core or level.rounding == "nearest":
@@ -74,7 +74,7 @@ def row_sum(rows: Rows, transform: Transform, run: Run, terms: Array | None = No
     """The error of adding up each row's terms, as a column. `terms` saves working them out."""
     terms = transform(rows.x, slice(None)) if terms is None else terms
     n, total, sizes = rows.n, rows.sum(terms)[:, 0], np.abs(terms)
-    if rows.law is None:
+    if rows.distribution is None:
         found = measure(lambda start, stop: terms[:, start:stop], n, (), 1.0)[1]
     else:
         found = features(total, rows.sum(terms * terms)[:, 0], n)
@@ -107,7 +107,7 @@ def row_sum(rows: Rows, transform: Transform, run: Run, terms: Array | None = No
 def _lost(rows: Rows, transform: Transform, terms: Array, fmt: Format, reach: Array) -> Array:
     """The bias of rounding every term onto the two coarsest grids that its sum reaches."""
     step = fmt.spacing(reach)[:, None]
-    if rows.law is None:
+    if rows.distribution is None:
         bias = np.zeros(len(reach))
         for grid in (step, step / 2):
             scaled = terms * (1 / grid)
@@ -123,11 +123,11 @@ def _lost(rows: Rows, transform: Transform, terms: Array, fmt: Format, reach: Ar
     stretch, centre = (np.broadcast_to(x, step.shape)[picked] for x in (rows.stretch, rows.centre))
     low, high = (
         transform(x * stretch + centre, picked) / step[picked]
-        for x in (rows.law.low, rows.law.high)
+        for x in (rows.distribution.low, rows.distribution.high)
     )
     shares = np.maximum(
-        np.abs(_mean_rounding(low, high) @ rows.law.mass),
-        np.abs(_mean_rounding(2 * low, 2 * high) @ rows.law.mass) / 2,
+        np.abs(_mean_rounding(low, high) @ rows.distribution.mass),
+        np.abs(_mean_rounding(2 * low, 2 * high) @ rows.distribution.mass) / 2,
     )
     nearby = sliding_window_view(np.pad(shares, _NEARBY), 2 * _NEARBY + 1).max(axis=1)
     place = np.argsort(order) * _MEASURED_ROWS // len(order)

@@ -73,7 +73,7 @@ def normalise(rows: Rows, affine: Affine, norm: Norm, run: Run) -> Outputs:
     mean = rows.sum(x) / n if norm.centred else np.zeros((len(x), 1))
     variance = rows.sum((x - mean) ** 2) / n
     spread = variance + norm.eps
-    if rows.law is not None:
+    if rows.distribution is not None:
         # A value at the mean itself, where only atol protects, weighs as much as all those near.
         near = rows.sum(np.where(np.abs(x - mean) <= np.sqrt(variance), 1.0, 0.0)) + 1
         x, count = np.hstack([x, mean]), np.hstack([np.tile(count, (len(x), 1)), near])
@@ -116,25 +116,27 @@ def normalise(rows: Rows, affine: Affine, norm: Norm, run: Run) -> Outputs:
         parts[step] = within(half_step(unweighted, out, moved) * np.abs(weight))
     if fmt := run.rounded_to:
         shift, total = _from_inputs(rows, mean, variance, fmt)
-        error = (Error(doubt=fmt.spacing(x) / 2) + (shift if norm.centred else Error())).scaled(
-            gain
-        )
+        error = (
+            Error(bias_radius=fmt.spacing(x) / 2) + (shift if norm.centred else Error())
+        ).scaled(gain)
         left = np.sqrt(np.clip(1 - run.reach(total) / spread, norm.eps / spread + 1e-12, 1))
         error = error.scaled(1 / left) + total.scaled(size / (left * (1 + left) * spread))
         if affine.weight is not None:
-            error += Error(doubt=fmt.spacing(weight) / 2 * np.abs(x - mean) / np.sqrt(spread))
+            error += Error(bias_radius=fmt.spacing(weight) / 2 * np.abs(x - mean) / np.sqrt(spread))
         if affine.bias is not None:
-            error += Error(doubt=fmt.spacing(affine.bias) / 2)
+            error += Error(bias_radius=fmt.spacing(affine.bias) / 2)
         parts[Step(f"rounds its inputs to {fmt}", "each moves by up to half an ULP")] = error
 
     def dropped() -> Array:
         columns = np.cumsum(np.broadcast_to(rows.count, rows.x.shape[1:]))
-        ranks = np.random.default_rng(0).random(len(x)) * n if rows.law else np.full(len(x), n)
+        ranks = (
+            np.random.default_rng(0).random(len(x)) * n if rows.distribution else np.full(len(x), n)
+        )
         one = np.take_along_axis(rows.x, np.searchsorted(columns, ranks)[:, None], axis=1)
         less = np.maximum(spread - (one - mean) ** 2 / n, 1e-300)
         return (x - mean + norm.centred * one / n) / np.sqrt(less) * weight - scaled
 
-    drawn = rows.law is not None
+    drawn = rows.distribution is not None
     return Outputs(
         value,
         rows.weight * count * affine.chance,
@@ -161,17 +163,17 @@ def _variance_error(
         each += rounding(2 * terms, run.accum)
     own = averaged(each, np.full(terms.shape, 1 / n), rows.count)
     alike = repeats(np.sqrt(rows.sum((terms - power) ** 2) / n), run.dtype.eps * power * 4)
-    own = replace(own, doubt=alike * own.cap, cap=(1 - alike) * own.cap)
+    own = replace(own, bias_radius=alike * own.cap, cap=(1 - alike) * own.cap)
     error = added + own + rounding(power, run.accum, 2)
     if norm.one_pass:
         error += mean_error.scaled(2 * np.abs(mean)) + rounding(mean * mean, run.accum)
     elif norm.centred:
         # Two passes add the mean's squared error. Welford's updates each meet that error as it
         # then is: 2 * sum((x - mean) * error) / n.
-        error += Error(doubt=run.reach(mean_error) ** 2)
-        noisy = within(np.sqrt(3 * mean_error.variance) + mean_error.doubt)
+        error += Error(bias_radius=run.reach(mean_error) ** 2)
+        noisy = within(np.sqrt(3 * mean_error.variance) + mean_error.bias_radius)
         error += replace(noisy, cap=noisy.cap * n**0.5).scaled(2 * np.sqrt(variance / n))
-    return error, added.doubt / (power + 1e-300)
+    return error, added.bias_radius / (power + 1e-300)
 
 
 def _from_inputs(rows: Rows, mean: Array, variance: Array, fmt: Format) -> tuple[Error, Error]:
@@ -182,5 +184,7 @@ def _from_inputs(rows: Rows, mean: Array, variance: Array, fmt: Format) -> tuple
         averaged(within(half), share / rows.n, rows.count)
         for share in (np.ones_like(half), 2 * np.abs(rows.x - mean))
     )
-    total += Error(doubt=rows.sum(half * half) / rows.n)
-    return shift + Error(doubt=alike * shift.cap), total + Error(doubt=alike * total.cap)
+    total += Error(bias_radius=rows.sum(half * half) / rows.n)
+    return shift + Error(bias_radius=alike * shift.cap), total + Error(
+        bias_radius=alike * total.cap
+    )

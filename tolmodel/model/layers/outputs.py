@@ -1,4 +1,4 @@
-"""From a layer's outputs and their errors to the law of a comparison, its steps and its faults."""
+"""From a layer's outputs and their errors to a comparison's distribution and its steps."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import Cast, ScenarioLaw
+from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.layers.roundings import Run, trimmed
 
 # Below this, fourth powers leave float64. Smaller results count as all error.
@@ -60,7 +60,7 @@ Piece = Callable[[Run], Outputs]
 
 
 class Summary(NamedTuple):
-    law: ScenarioLaw
+    distribution: ScenarioMixture
     steps: list[Step]
     # Whose accumulator stalls: "kernel", or else "reference".
     stalls: str | None
@@ -98,7 +98,9 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
         tally("reference", outputs, np.maximum(outputs.lost, sides[-1].lost) > _STALLED)
         for i, side in enumerate(sides):
             for step, part in side.parts.items():
-                tally((i, step), side, (part.doubt + np.sqrt(part.variance)) * outputs.ordinary)
+                tally(
+                    (i, step), side, (part.bias_radius + np.sqrt(part.variance)) * outputs.ordinary
+                )
             kernel = (other if i and other else run).kernel
             for (name, fmt), held in _held(kernel, side).items():
                 tally((name, fmt), side, held >= fmt.max + fmt.spacing(fmt.max) / 2)
@@ -113,19 +115,19 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
     for (name, fmt), amount in sums.items():
         if isinstance(fmt, Format) and amount / total > problem.element_rate / 4:
             raise NoUsefulTolerance(_overflow(name, fmt, amount / total))
-    weight, value, doubt, variance, fourth, cap = _pooled(np.hstack(kinds), run.deviations)
+    weight, value, radius, variance, fourth, cap = _pooled(np.hstack(kinds), run.deviations)
     reference = problem.reference.format
-    law = ScenarioLaw(
+    dist = ScenarioMixture(
         weight / total * (1 if problem.has_tensors else _SAMPLING_ERROR),
         value,
-        Error(0.0 * doubt, doubt, variance, 0.0 * doubt, fourth, cap),
+        Error(0.0 * radius, radius, variance, 0.0 * radius, fourth, cap),
         Cast(run.kernel.out_dtype, run.kernel.rounding),
         Cast(reference, other.kernel.rounding if other else "nearest") if reference else None,
         noisy_reference=other is not None or run.rounded_to is not None,
         magnitude=magnitude,
     )
     sizes = {key: amount / ordinary for key, amount in sums.items() if isinstance(key[1], Step)}
-    return Summary(law, _steps(law, sizes, other == run), stalled[0] if stalled else None)
+    return Summary(dist, _steps(dist, sizes, other == run), stalled[0] if stalled else None)
 
 
 def _held(kernel: Kernel, outputs: Outputs) -> dict[tuple[str, Format], Any]:
@@ -149,8 +151,15 @@ def _overflow(name: str, fmt: Format, chance: float) -> str:
 
 def _kinds(outputs: Outputs, error: Error, deviations: float) -> Array:
     size = np.abs(outputs.value)
-    doubt = np.maximum(error.doubt, np.minimum(size, _TINY))
-    fields = (outputs.weight, size * (size > _TINY), doubt, error.variance, error.fourth, error.cap)
+    radius = np.maximum(error.bias_radius, np.minimum(size, _TINY))
+    fields = (
+        outputs.weight,
+        size * (size > _TINY),
+        radius,
+        error.variance,
+        error.fourth,
+        error.cap,
+    )
     table = np.stack([outputs.flat(column) for column in fields])
     if not np.isfinite(table).all():
         raise NoUsefulTolerance(
@@ -166,10 +175,10 @@ def _kinds(outputs: Outputs, error: Error, deviations: float) -> Array:
 
 def _pooled(table: Array, deviations: float) -> Array:
     """Like columns as one, with their total weight, lowest result and largest error."""
-    weight, value, doubt, variance, _, cap = table
-    reach = doubt + np.minimum(deviations * np.sqrt(variance), cap)
+    weight, value, radius, variance, _, cap = table
+    reach = radius + np.minimum(deviations * np.sqrt(variance), cap)
     binned = value.view(np.int64) >> _VALUE_SHIFT
-    mix = (doubt / (reach + 1e-300) * (_MIXES - 0.5)).astype(np.int64)
+    mix = (radius / (reach + 1e-300) * (_MIXES - 0.5)).astype(np.int64)
     key = ((binned << 16) + (reach.view(np.int64) >> _ERROR_SHIFT)) * _MIXES + mix
     keys, kind = np.unique(key, return_inverse=True)
     pooled = np.zeros((len(table), len(keys)))
@@ -180,8 +189,8 @@ def _pooled(table: Array, deviations: float) -> Array:
     return pooled
 
 
-def _steps(law: ScenarioLaw, sizes: dict[tuple[int, Step], float], twins: bool) -> list[Step]:
-    magnitude = law.mean_magnitude
+def _steps(dist: ScenarioMixture, sizes: dict[tuple[int, Step], float], twins: bool) -> list[Step]:
+    magnitude = dist.mean_magnitude
     steps = [Step("The size of the results", f"E|result| = {magnitude:.3g}")]
     for (side, step), size in sorted(sizes.items(), key=lambda item: item[0][0]):
         relative = f", or {size / magnitude:.2g} of E|result|" if magnitude else ""
@@ -190,7 +199,7 @@ def _steps(law: ScenarioLaw, sizes: dict[tuple[int, Step], float], twins: bool) 
             steps.append(Step(title, f"{step.formula}; on average {size:.2g}{relative}"))
     if twins:
         steps.append(Step("The reference", "errs as much, independently: the errors add"))
-    for name, cast in (("result", law.actual), ("reference", law.expected)):
+    for name, cast in (("result", dist.actual), ("reference", dist.expected)):
         if cast is not None:
             most = "half an ULP" if cast.rounding == "nearest" else "one ULP"
             ulp = float(cast.format.spacing(magnitude))

@@ -46,7 +46,7 @@ class Run:
     def reach(self, error: Error) -> Array:
         """About the largest size of this error that the rate lets happen."""
         noise = np.minimum(self.deviations * np.sqrt(error.variance), error.cap)
-        return np.abs(error.bias) + error.doubt + noise
+        return np.abs(error.bias) + error.bias_radius + noise
 
     def last(self, size: Any) -> Error:
         """The last operation's rounding, unless it is the cast itself."""
@@ -103,13 +103,13 @@ def trimmed(error: Error) -> Error:
     """
     heavy = np.sqrt(np.maximum(error.fourth, 0) / (6 * error.variance + 1e-300))
     far = REACH * np.sqrt(error.variance) + REACH**2 / 2 * heavy
-    doubt = np.abs(error.bias) + error.doubt
-    return Error(0.0, doubt, error.variance, 0.0, error.fourth, np.minimum(error.cap, far))
+    radius = np.abs(error.bias) + error.bias_radius
+    return Error(0.0, radius, error.variance, 0.0, error.fourth, np.minimum(error.cap, far))
 
 
 def repeats(spread: Any, step: Any) -> Array:
     """How much of one rounding error is shared by values that scatter by `spread`.
 
-    It is the first Fourier coefficient of a normal law, doubled for the rest.
+    It is the first Fourier coefficient of a normal distribution, doubled for the rest.
     """
     return np.minimum(2 * np.exp(-2 * np.minimum(np.pi * spread / (step + 1e-300), 9) ** 2), 1)

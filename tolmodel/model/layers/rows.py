@@ -33,20 +33,21 @@ _RARE, _SHRINKS, _ROWS_EACH = 0.01, 20, 32
 class Rows:
     """Rows of n values, of which each column of `x` stands for `count`.
 
-    `weight` is each row's chance or count. `law` is that of one value, and None for given rows.
-    A row's values are `stretch` times those of the law, plus `centre`.
+    `weight` is each row's chance or count. `distribution` is that of one value, and None for given
+    rows.
+    A row's values are `stretch` times those of the distribution, plus `centre`.
     """
 
     x: Array
     n: int
     count: Any = 1.0
     weight: Any = 1.0
-    law: Terms | None = None
+    distribution: Terms | None = None
     stretch: Any = 1.0
     centre: Any = 0.0
 
     def sum(self, terms: Array) -> Array:
-        counted = terms if self.law is None else terms * self.count
+        counted = terms if self.distribution is None else terms * self.count
         return counted.sum(axis=-1, keepdims=True)
 
 

@@ -33,14 +33,14 @@ class Exponentials:
 
     @property
     def transform(self) -> Transform:
-        # No value of a row is above its maximum, so the law is cut off there.
+        # No value of a row is above its maximum, so the distribution is cut off there.
         return lambda x, rows: np.exp(np.minimum(x - self.top[rows], 0))
 
     @cached_property
     def one_share(self) -> Array:
         """The share of the total that one term, taken at random, has."""
         places = np.cumsum(np.broadcast_to(self.rows.count, self.p.shape[-1:]))
-        if self.rows.law is None:
+        if self.rows.distribution is None:
             return self.p[:, -1:]
         ranks = np.random.default_rng(0).random(len(self.p)) * self.rows.n
         return np.take_along_axis(self.p, np.searchsorted(places, ranks)[:, None], axis=1)
@@ -67,7 +67,7 @@ class Exponentials:
     def from_terms(self, run: Run, each: Error) -> Error:
         """The relative error that the terms' own errors make in the total."""
         # An exp that errs one way, or the same way on equal values, is off by up to half an ULP.
-        shared = Error(doubt=run.accum.unit_roundoff * (1 - 1 / self.total))
+        shared = Error(bias_radius=run.accum.unit_roundoff * (1 - 1 / self.total))
         return averaged(each, self.p, self.rows.count) + shared
 
     def shifted(self, run: Run) -> tuple[Array, Array]:
@@ -106,7 +106,7 @@ def softmax(rows: Rows, run: Run) -> Outputs:
     # A total that is too small by the share r makes p too large by r / (1 - r).
     growth = 1 / (1 - row.shortfall(run, added))
     # Under the smallest normal number, exp may flush to zero.
-    flushed = Error(doubt=p * (p < run.accum.smallest_normal))
+    flushed = Error(bias_radius=p * (p < run.accum.smallest_normal))
     parts = {
         _exp_step(run): (each + row.from_terms(run, each)).scaled(p) + flushed,
         sum_step(run, rows.n, "exponentials"): added.scaled(growth * p),
@@ -126,13 +126,13 @@ def softmax(rows: Rows, run: Run) -> Outputs:
         low, high = row.shifted(run)
         most = high / (high + np.maximum(rows.sum(low) - low, 0) + 1e-300)
         least = low / (low + np.maximum(rows.sum(high) - high, 0) + 1e-300)
-        parts[_input_step(run)] = Error(doubt=np.maximum(most - p, p - least))
+        parts[_input_step(run)] = Error(bias_radius=np.maximum(most - p, p - least))
     return Outputs(
         p,
         rows.weight * rows.count,
         parts,
         dropped=lambda: p * row.one_share / np.maximum(1 - row.one_share, 1e-30),
-        lost=added.doubt,
+        lost=added.bias_radius,
         held={("the sum of the exponentials", run.accum): row.total},
     )
 
@@ -161,14 +161,14 @@ def log_softmax(rows: Rows, run: Run) -> Outputs:
         low, high = row.shifted(run)
         moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
         own = np.where(finite, run.rounded_to.spacing(rows.x) / 2, 0)
-        parts[_input_step(run)] = Error(doubt=own + moved)
+        parts[_input_step(run)] = Error(bias_radius=own + moved)
     return Outputs(
         value,
         rows.weight * rows.count * finite,
         parts,
         dropped=lambda: -_without_one(row),
-        ordinary=gap < _MASK if rows.law is None else True,
-        lost=added.doubt,
+        ordinary=gap < _MASK if rows.distribution is None else True,
+        lost=added.bias_radius,
         held=held,
     )
 
@@ -190,19 +190,19 @@ def logsumexp(rows: Rows, run: Run) -> Outputs:
             f"may store every intermediate in {out}, as torch's does",
             "u * E|x - max| + u for the terms, u for their total, ulp(log(total)) / 2",
         )
-        parts[step] = Error(doubt=moved) + _stored(row, run, earlier + moved)
+        parts[step] = Error(bias_radius=moved) + _stored(row, run, earlier + moved)
         held["the total of torch's logsumexp", out] = row.total
     if run.rounded_to:
         low, high = row.shifted(run)
         moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
-        parts[_input_step(run)] = Error(doubt=moved)
+        parts[_input_step(run)] = Error(bias_radius=moved)
     return Outputs(
         value,
         rows.weight,
         parts,
         dropped=lambda: _without_one(row),
-        cancels=rows.law is not None and np.abs(value) < log / 2,
-        lost=added.doubt,
+        cancels=rows.distribution is not None and np.abs(value) < log / 2,
+        lost=added.bias_radius,
         held=held,
     )
 

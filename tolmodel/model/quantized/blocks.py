@@ -133,7 +133,8 @@ def summed(
     third = lesser(s * s * s) - 3 * mean * spread - mean**3
     cube = np.maximum(spread * deviation, 1e-300)
     skew = np.clip(third, -2 * cube, 2 * cube) / cube
-    # Wilson and Hilferty's quantile of a gamma law, which keeps a positive sum's lower tail short.
+    # Wilson and Hilferty's quantile of a gamma distribution, which keeps a positive sum's lower
+    # tail short.
     y = z / 6 - skew / 36
     shift = deviation * 2 * y * (3 + 3 * skew * y + (skew * y) ** 2)
     ends = (others * (end.accumulate(s)[rows] - mean) for end in (np.minimum, np.maximum))
@@ -166,7 +167,7 @@ def summed(
     covered = envelope(*found)
     # The cumulants come from a few thousand blocks, as the engine's do from its cells.
     covered += Error(
-        doubt=RESOLUTION * np.abs(covered.bias), variance=2 * RESOLUTION * covered.variance
+        bias_radius=RESOLUTION * np.abs(covered.bias), variance=2 * RESOLUTION * covered.variance
     )
     share = chance[rows] / drawn[rows]
     return share / share.sum(), totals[rows] + others * (centre + mean) + shift, covered

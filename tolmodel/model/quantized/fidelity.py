@@ -13,7 +13,7 @@ from tolmodel.formats import Array, fp32
 from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import ScenarioLaw
+from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.quantized import blocks
 from tolmodel.model.sums.comparison import Comparison, typical_size
 
@@ -38,18 +38,18 @@ def figures(noise: float) -> dict[str, float]:
 
 def kernel_noise(comparison: Comparison) -> tuple[float, float]:
     """What the kernel's own roundings add: a relative bias, and a mean relative energy."""
-    law, error = comparison.law, comparison.actual.error - comparison.expected.error
-    value = law.value / law.unit
-    signal = typical_size(Error(bias=value), law.weight) or 1.0
-    steady, variance = np.abs(error.bias) + error.doubt, error.variance
-    for cast in filter(None, (law.actual, law.expected)):
-        step = cast.format.spacing(law.value) / law.unit
-        # A result's place in its cell is even, or with chance `edge` the worst.
-        variance = variance + step**2 * (1 + 2 * law.edge) / (
+    dist, error = comparison.distribution, comparison.actual.error - comparison.expected.error
+    value = dist.value / dist.unit
+    signal = typical_size(Error(bias=value), dist.weight) or 1.0
+    steady, variance = np.abs(error.bias) + error.bias_radius, error.variance
+    for cast in filter(None, (dist.actual, dist.expected)):
+        step = cast.format.spacing(dist.value) / dist.unit
+        # A result's place in its cell is even, or with chance `tie_chance` the worst.
+        variance = variance + step**2 * (1 + 2 * dist.tie_chance) / (
             12 if cast.rounding == "nearest" else 3
         )
     parts = Error(bias=steady), Error(variance=variance)
-    bias, deviation = (typical_size(part, law.weight) / signal for part in parts)
+    bias, deviation = (typical_size(part, dist.weight) / signal for part in parts)
     return bias, deviation**2
 
 
@@ -58,13 +58,13 @@ def largest_noise(comparison: Comparison, numel: int, rate: float) -> float:
 
     Such errors are far below a cast's, so only a small result's chance of being near zero counts.
     """
-    law = comparison.law
-    signal = typical_size(Error(bias=law.value / law.unit), law.weight) or 1.0
+    dist = comparison.distribution
+    signal = typical_size(Error(bias=dist.value / dist.unit), dist.weight) or 1.0
     # Of the rows of a result, at least the root of its size are independent.
     freedom = math.isqrt(numel)
-    size = typical_size(law.error, law.weight) / signal / math.sqrt(fdtri(freedom, freedom, rate))
-    for cast in filter(None, (law.actual, law.expected)):
-        floor = cast.format.smallest_normal / law.unit / signal
+    size = typical_size(dist.error, dist.weight) / signal / math.sqrt(fdtri(freedom, freedom, rate))
+    for cast in filter(None, (dist.actual, dist.expected)):
+        floor = cast.format.smallest_normal / dist.unit / signal
         size += cast.format.unit_roundoff * (1 + floor) * (1 if cast.rounding == "nearest" else 2)
     return size**2
 
@@ -105,10 +105,10 @@ class Operand:
         errors = [(reading - x) ** 2 / power for reading in self.readings(x, rate)]
         mean = max(float(weight @ error.mean(axis=-1)) for error in errors) / (1 + floor)
         weight, total, error = blocks.summed(weight, signal, errors, count)
-        law, low, high = ScenarioLaw(weight, total, error, None, None), 1e-16, 1.0
+        dist, low, high = ScenarioMixture(weight, total, error, None, None), 1e-16, 1.0
         for _ in range(14):
             middle = math.sqrt(low * high)
-            low, high = (middle, high) if law.failure_rate(0, middle) > rate else (low, middle)
+            low, high = (middle, high) if dist.failure_rate(0, middle) > rate else (low, middle)
         return mean, high
 
     def outlier_share(self, rate: float, floor: float) -> float:
@@ -173,7 +173,7 @@ class ProductBlocks:
         """The most that the result's error energy is of its own, at the flake rate.
 
         That is the mean ratio, plus `further`, plus each operand's excess at that rate, times the
-        quantile of the F law for what a finite result makes of them.
+        quantile of the F distribution for what a finite result makes of them.
         """
         rate, (left, right) = self.flake_rate / 4, self.offsets
         steady, varying = self._power(self.terms)

@@ -1,4 +1,4 @@
-"""The laws of one quantisation: against its input, and against another kernel's."""
+"""The distributions of one quantisation: against its input, and against another kernel's."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,8 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.formats import Array, fp32
 from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
-from tolmodel.model.analysis import ErrorLaw
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.analysis import ErrorDistribution
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.quantized.blocks import beyond, largest_of
 
 # A kernel's float32 arithmetic: the scale, its reciprocal, two products, and four in the assertion.
@@ -25,7 +25,7 @@ _SLICE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
-class ScaleLaw:
+class SharedScale:
     """Draws that share a scale in groups of `group`, against the draws themselves.
 
     The scale is `scales[i]` where the group's largest magnitude is in (edges[i], edges[i + 1]].
@@ -39,7 +39,7 @@ class ScaleLaw:
     scales: Array
 
     @classmethod
-    def of(cls, source: Distribution, fmt: Scaled, group: int, outer: float) -> "ScaleLaw":
+    def of(cls, source: Distribution, fmt: Scaled, group: int, outer: float) -> "SharedScale":
         edges = largest_of(source, group, np.linspace(-6, sampling.REACH, 71))
         if fmt.rules != ("amax",):
             # Every rule's thresholds are among these: 16 to a binade, from NVFP4's outer scale.
@@ -64,7 +64,7 @@ class ScaleLaw:
 
     @cached_property
     def _others(self) -> tuple[Array, Array]:
-        """The chance that the others' largest is under each upper edge, and between the edges."""
+        """The chance that the others' largest is under each upper limit, and between the limits."""
         with np.errstate(divide="ignore"):
             below = np.log1p(-beyond(self.source, self.edges[1:]))
         log = (self.group - 1) * np.maximum(below, -700)
@@ -76,10 +76,10 @@ class ScaleLaw:
         high = np.minimum(high, top)
         low = np.minimum(low, high)
         from_low, from_high = beyond(self.source, low), beyond(self.source, high)
-        # Above the lower edge a value sets the scale itself, whatever the others are.
-        from_edge = np.clip(beyond(self.source, bottom), from_high, from_low)
+        # Above the lower limit a value sets the scale itself, whatever the others are.
+        from_bottom = np.clip(beyond(self.source, bottom), from_high, from_low)
         under, between = self._others
-        return (from_low - from_edge) * between + (from_edge - from_high) * under
+        return (from_low - from_bottom) * between + (from_bottom - from_high) * under
 
     @property
     def mean_magnitude(self) -> float:
@@ -95,11 +95,12 @@ class ScaleLaw:
         down = self.chance(np.maximum((values + atol) / (1 - rtol), bounds[:, :-1]), bounds[:, 1:])
         return min(float(up.sum() + down.sum()), 1.0)
 
-    def flips(self, jitter: float) -> tuple[SampledLaw, float, float]:
+    def flips(self, jitter: float) -> tuple[SampledErrors, float, float]:
         """Against a kernel whose inputs differ by `jitter` of themselves, on average.
 
-        The law of the differences, and the chances that a code flips and that a scale does: the
-        density at each threshold, times the distance within which the two fall on either side.
+        The distribution of the differences, and the chances that a code flips and that a scale
+        does: the density at each threshold, times the distance within which the two fall on either
+        side.
         """
         values, bounds = self.cells
         ties, fmt = bounds[:, 1:-1], self.format
@@ -110,31 +111,33 @@ class ScaleLaw:
             (np.maximum(codes, reachable * fmt.has_float_scale), values[:, :-1], np.diff(values))
         ]
         moved = 0.0
-        for i, edge in enumerate(self.edges[1:-1] if fmt.rules != ("amax",) else ()):
-            near = 1 - beyond(self.source, edge * np.array([1 - _SLICE / 2, 1 + _SLICE / 2]))
+        for i, limit in enumerate(self.edges[1:-1] if fmt.rules != ("amax",) else ()):
+            near = 1 - beyond(self.source, limit * np.array([1 - _SLICE / 2, 1 + _SLICE / 2]))
             chance = float(np.diff(near**self.group)[0]) * jitter / _SLICE
-            cuts = np.unique(np.minimum(bounds[i : i + 2], edge))
+            cuts = np.unique(np.minimum(bounds[i : i + 2], limit))
             share = -np.diff(beyond(self.source, cuts)) / max(near[0], 1e-300)
-            x = np.append((cuts[:-1] + cuts[1:]) / 2, edge)
+            x = np.append((cuts[:-1] + cuts[1:]) / 2, limit)
             one, other = (fmt.codes(x, scale) * scale for scale in self.scales[i : i + 2])
             weight = chance * np.append(share, 1 / self.group)
             parts.append((weight, np.minimum(one, other), np.abs(one - other)))
             moved += chance
         weight, expected, step = (np.concatenate([p[i].ravel() for p in parts]) for i in range(3))
-        law = SampledLaw(weight, expected, step + (2 * jitter + ARITHMETIC) * (expected + step))
-        return law, float(codes.sum()), moved
+        dist = SampledErrors(weight, expected, step + (2 * jitter + ARITHMETIC) * (expected + step))
+        return dist, float(codes.sum()), moved
 
 
 @dataclass(frozen=True, eq=False)
-class WorstLaw:
-    """The worst of several kernels' laws. `lost` is the chance of what none of them follows."""
+class WorstOfSeveral:
+    """The worst of several kernels. `lost` is the chance of what none of them follows."""
 
-    laws: Sequence[ErrorLaw]
+    distributions: Sequence[ErrorDistribution]
     mean_magnitude: float
     lost: float = 0.0
 
     def failure_rate(self, atol: float, rtol: float) -> float:
-        return min(max(law.failure_rate(atol, rtol) for law in self.laws) + self.lost, 1.0)
+        return min(
+            max(dist.failure_rate(atol, rtol) for dist in self.distributions) + self.lost, 1.0
+        )
 
 
 def most_flips(codes: float, scales: float, group: int, rate: float) -> int:
@@ -187,7 +190,7 @@ def row_pieces(fmt: Scaled, x: Array, most: int) -> Iterator[tuple[slice, Array,
         yield rows, x[rows], fmt.outer(x[rows]) if top is None else top
 
 
-def worst_elements(expected: Array, difference: Array, numel: int) -> SampledLaw:
+def worst_elements(expected: Array, difference: Array, numel: int) -> SampledErrors:
     """Known magnitudes and errors, merged within each 256th of a binade to their worst."""
     key = expected.ravel().view(np.int64) >> 44
     low = key[key > 0].min(initial=key.max())
@@ -196,9 +199,9 @@ def worst_elements(expected: Array, difference: Array, numel: int) -> SampledLaw
     least, most = np.full(len(count), np.inf), np.zeros(len(count))
     np.minimum.at(least, key, expected.ravel())
     np.maximum.at(most, key, difference.ravel())
-    return SampledLaw(count[count > 0] / numel, least[count > 0], most[count > 0])
+    return SampledErrors(count[count > 0] / numel, least[count > 0], most[count > 0])
 
 
-def joined(laws: Sequence[SampledLaw]) -> SampledLaw:
-    columns = zip(*((law.weight, law.expected, law.difference) for law in laws), strict=True)
-    return SampledLaw(*map(np.concatenate, columns))
+def joined(dists: Sequence[SampledErrors]) -> SampledErrors:
+    columns = zip(*((dist.weight, dist.expected, dist.difference) for dist in dists), strict=True)
+    return SampledErrors(*map(np.concatenate, columns))

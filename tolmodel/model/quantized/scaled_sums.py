@@ -11,7 +11,7 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format, fp32
 from tolmodel.model import sampling
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.quantized.fidelity import ProductBlocks
 from tolmodel.model.sums.base import Stage, Sums, View
 from tolmodel.model.sums.comparison import Side
@@ -59,8 +59,8 @@ class ScaledSums(Sums):
     def _mean(self, field: Any) -> Any:
         return field
 
-    def edge(self, kernel: Kernel) -> Any:
-        return self._mean(self._inner.edge(kernel))
+    def tie_chance(self, kernel: Kernel) -> Any:
+        return self._mean(self._inner.tie_chance(kernel))
 
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
         inner, stages = self._inner, []
@@ -74,7 +74,7 @@ class ScaledSums(Sums):
         if self._float_scales:
             u, size = fp32.unit_roundoff, np.abs(self.total)
             variance, cap = u * u * self.squares, 2 * u * np.sqrt(self.n * self.squares)
-            error = Error(doubt=_SCALE_ROUNDINGS * u * size, variance=variance, cap=cap)
+            error = Error(bias_radius=_SCALE_ROUNDINGS * u * size, variance=variance, cap=cap)
             stages.append(Stage(Level(self.n, self.n, fp32), _SCALE_ROUNDINGS, error, size))
         return stages
 
@@ -83,19 +83,23 @@ class ScaledSums(Sums):
             return self.quantization
         # A reference in a narrow format rounds what it reads back, and equal codes round alike.
         alike = sum(view[-1][0].unit_roundoff for view in expected) * self._float_scales
-        return self._inner.input_error(actual, expected) + Error(doubt=alike * np.abs(self.total))
+        return self._inner.input_error(actual, expected) + Error(
+            bias_radius=alike * np.abs(self.total)
+        )
 
 
 class MeasuredSums(ScaledSums):
     """Given tensors against their unquantised product, whose errors are known one by one."""
 
-    def __init__(self, inner: Sums, errors: SampledLaw, noise: float, float_scales: bool) -> None:
+    def __init__(
+        self, inner: Sums, errors: SampledErrors, noise: float, float_scales: bool
+    ) -> None:
         super().__init__(inner, float_scales=float_scales)
         sizes, kind = np.unique(inner.value, return_inverse=True)
         place = np.searchsorted(sizes, errors.expected / self.unit, "right") - 1
         worst = np.zeros(len(sizes))
         np.maximum.at(worst, np.maximum(place, 0), errors.difference / self.unit)
-        self.quantization, self.noise = Error(doubt=worst[kind]), noise
+        self.quantization, self.noise = Error(bias_radius=worst[kind]), noise
 
 
 class SimulatedSums(ScaledSums):

@@ -82,12 +82,12 @@ def worst_difference(n: int, rate: float) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class DrawsLaw:
+class MeanOfDraws:
     """A mean of n draws against its input: the error is step * (Binomial(n, p) / n - q).
 
     `expected` is the least that |expected| can be.
-    In steps: p is within `doubt` of q; the sum's roundings move the mean one way by up to `shift`;
-    last casts move it either way by up to `spread`; the error is never above `cap`.
+    In steps: p is within `bias_radius` of q; the sum's roundings move the mean one way by up to
+    `shift`; last casts move it either way by up to `spread`; the error is never above `cap`.
     With `paired` the reference is another such mean. The difference of the counts, plus n, adds 2n
     trials whose chances average 1/2, and no such sum has a heavier tail than Binomial(2n, 1/2)
     (Hoeffding, 1956).
@@ -97,7 +97,7 @@ class DrawsLaw:
     cells: Cells
     n: int
     expected: Array
-    doubt: Array
+    bias_radius: Array
     shift: Array
     spread: Array
     cap: float = math.inf
@@ -122,7 +122,7 @@ class DrawsLaw:
             allowed = np.minimum((atol + rtol * self.expected) / cells.step, 1e100)
         allowed = np.where(allowed >= self.cap, 1e100, allowed / ASSERTION_MARGIN) - self.spread
         if self.paired:
-            room = n * (allowed - self.shift - self.doubt)
+            room = n * (allowed - self.shift - self.bias_radius)
             chances = np.minimum(2 * binomial_tail(n + np.floor(room) + 1, 2 * n, 0.5), 1)
             # A value on the grid draws the same every time.
             chances = np.where(cells.high > 0, chances, room < 0)
@@ -134,8 +134,8 @@ class DrawsLaw:
         bound = np.where(room < 1, 2 * cells.weight * np.exp(-exponent), 0.0)
         light = bound <= self.negligible / len(bound)
         active = np.flatnonzero(~light)
-        q, doubt, shift, width = self._entries.take(active, axis=1)
-        allowed, p = allowed[active], q + doubt
+        q, radius, shift, width = self._entries.take(active, axis=1)
+        allowed, p = allowed[active], q + radius
         # Upward and downward at once: the count of draws that went down is binomial too.
         chances = _exceeds(
             n * np.stack([q + allowed - shift, 1 - q + allowed + shift]),
@@ -151,18 +151,18 @@ class DrawsLaw:
     def _entries(self) -> Array:
         """Mirrored so that q <= 1/2: the upper tail is then the heavier, and biases point there."""
         q = np.minimum(self.cells.position, 1 - self.cells.position)
-        return np.stack([q, self.doubt, self.shift, self.cells.high - self.cells.low])
+        return np.stack([q, self.bias_radius, self.shift, self.cells.high - self.cells.low])
 
     @cached_property
     def _offset(self) -> Array:
         """The biases, and half the stretch over which `_exceeds` moves its threshold."""
-        _, doubt, shift, width = self._entries
-        return doubt + shift + np.minimum(2 * width, 1 / self.n)
+        _, radius, shift, width = self._entries
+        return radius + shift + np.minimum(2 * width, 1 / self.n)
 
     @cached_property
     def _variance(self) -> Array:
-        q, doubt, _, width = self._entries
-        nearest = np.minimum(q + doubt + np.minimum(width, 1 / self.n), 0.5)
+        q, radius, _, width = self._entries
+        nearest = np.minimum(q + radius + np.minimum(width, 1 / self.n), 0.5)
         return nearest * (1 - nearest)
 
 

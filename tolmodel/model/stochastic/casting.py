@@ -1,4 +1,4 @@
-"""The exact law of one cast."""
+"""The exact distribution of one cast."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,7 +38,7 @@ def chance_error(cells: Cells, random_bits: int | None) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class CastLaw:
+class CastErrors:
     """A cast compared with its input (`reference` is None), or with another cast of it.
 
     Within a piece of a cell each outcome fails on an interval of q, found in closed form.
@@ -88,11 +88,11 @@ class CastLaw:
     def _chances(self, rounding: Rounding, q: Array) -> tuple[Array, Array]:
         """The chances of rounding toward zero and away from it, each on the high side."""
         if rounding == "stochastic":
-            return np.minimum(1 - q + self._doubt, 1), np.minimum(q + self._doubt, 1)
+            return np.minimum(1 - q + self._chance_error, 1), np.minimum(q + self._chance_error, 1)
         # A tie is counted both ways, as an entry may stand for odd and even cells.
         half = 0.5 if rounding == "nearest" else np.inf
         return np.where(q <= half, 1.0, 0.0), np.where(q >= half, 1.0, 0.0)
 
     @cached_property
-    def _doubt(self) -> Array:
+    def _chance_error(self) -> Array:
         return chance_error(self.cells, self.random_bits)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.stochastic.binomial import DrawsLaw, worst_difference, worst_errors
+from tolmodel.model.stochastic.binomial import MeanOfDraws, worst_difference, worst_errors
 from tolmodel.model.stochastic.casting import ASSERTION_MARGIN, chance_error
 from tolmodel.model.stochastic.draw_sum import mean_rounding
 from tolmodel.model.stochastic.grid_positions import Cells, run_starts
@@ -41,7 +41,7 @@ def input_limit(problem: Problem) -> float:
     return float(problem.dtype.round(min(problem.dtype.max, *limits), "truncate"))
 
 
-def draws_law(problem: Problem, cells: Cells) -> DrawsLaw:
+def mean_of_draws(problem: Problem, cells: Cells) -> MeanOfDraws:
     n, fmt, kernels = problem["n"], problem.dtype, averaging_kernels(problem)
     shift, spread = np.zeros((2, len(cells.step)))
     casts = [rounded_input(problem)]
@@ -59,18 +59,18 @@ def draws_law(problem: Problem, cells: Cells) -> DrawsLaw:
     # With few draws the chance of failing jumps from cell to cell, so a run's middle misleads.
     cell = cells.first_cell if paired or casts[0] or n < FEW_DRAWS else cells.cell
     expected = (cell + cells.position) * cells.step
-    # Cast back to dtype, a mean that strays under a quarter step is one of the two neighbours.
+    # Cast back to dtype, a mean that moves under a quarter step is one of the two neighbours.
     neighbours = all(k.out_dtype == fmt for k in kernels) and np.all(shift < cells.step / 4)
     if paired or (casts[0] and neighbours):
         expected = np.maximum(cell * cells.step - (0 if neighbours else shift + spread), 0)
     elif casts[0]:
         expected = np.maximum(expected - casts[0].spacing(highest) / 2, 0)
-    return DrawsLaw(
+    return MeanOfDraws(
         cells,
         n,
         expected,
         # Two means of the same value share this bias.
-        doubt=chance_error(cells, None if paired else problem["random_bits"]),
+        bias_radius=chance_error(cells, None if paired else problem["random_bits"]),
         shift=shift / cells.step,
         spread=spread / cells.step,
         cap=1.0 if neighbours else math.inf,
@@ -117,18 +117,18 @@ def worst_values(problem: Problem) -> WorstValues:
     start, top = edges[:-1], edges[1:]
     step, ones = fmt.spacing(start), np.ones_like(start)
     # Each run is judged by its first cell, where the band is narrowest, and its top's roundings.
-    law = draws_law(problem, Cells(ones, step, start / step, 0 * ones, ones, top))
+    dist = mean_of_draws(problem, Cells(ones, step, start / step, 0 * ones, ones, top))
     q: Array
-    if law.paired:
+    if dist.paired:
         q, draws = np.zeros(1), np.array([worst_difference(n, rate)])
     else:
         q, draws = worst_errors(n, rate)
-    bias = np.minimum(law.doubt, q[:, None])
-    error = (draws[:, None] + bias + law.shift + law.spread) * ASSERTION_MARGIN**2
-    exact = not law.paired and rounded_input(problem) is None
-    expected = start + (q[:, None] - bias) * step if exact else np.minimum(law.expected, start)
+    bias = np.minimum(dist.bias_radius, q[:, None])
+    error = (draws[:, None] + bias + dist.shift + dist.spread) * ASSERTION_MARGIN**2
+    exact = not dist.paired and rounded_input(problem) is None
+    expected = start + (q[:, None] - bias) * step if exact else np.minimum(dist.expected, start)
     return WorstValues(
-        np.minimum(error, law.cap) * step,
+        np.minimum(error, dist.cap) * step,
         np.broadcast_to(expected, error.shape),
         np.broadcast_to(start >= binade, error.shape),
         max(input_limit(problem) / binade / 2, 1.0),

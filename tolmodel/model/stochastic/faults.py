@@ -4,8 +4,8 @@ import numpy as np
 
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.model.analysis import GAIN, ErrorLaw
-from tolmodel.model.errors.distributions import SampledLaw
+from tolmodel.model.analysis import GAIN, ErrorDistribution
+from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.stochastic.casting import FAULT_SAMPLES
 from tolmodel.model.stochastic.draw_mean import averaging_kernels, rounded_input
 from tolmodel.model.stochastic.grid_positions import Cells
@@ -14,7 +14,7 @@ from tolmodel.model.stochastic.grid_positions import Cells
 _NARROW_DRAWS = 2**21
 
 
-def draw_faults(problem: Problem, cells: Cells) -> dict[str, ErrorLaw]:
+def draw_faults(problem: Problem, cells: Cells) -> dict[str, ErrorDistribution]:
     fmt, n, kernel = problem.dtype, problem["n"], problem.kernel
     rng = np.random.default_rng(0)
     x = cells.sample(FAULT_SAMPLES, rng)
@@ -32,23 +32,23 @@ def draw_faults(problem: Problem, cells: Cells) -> dict[str, ErrorLaw]:
     for other in averaging_kernels(problem)[1:]:
         expected = other.out_dtype.round(mean(n))
 
-    def law(actual: Array, every: int = 1) -> SampledLaw:
-        return SampledLaw.even(
+    def dist(actual: Array, every: int = 1) -> SampledErrors:
+        return SampledErrors.even(
             kernel.out_dtype.round(actual) - expected[::every], expected[::every]
         )
 
-    faults: dict[str, ErrorLaw] = {
-        "zeros": law(0 * x),
-        "gain": law(GAIN * mean(n)),
-        "dropped_term": law(mean(n - 1)),
+    faults: dict[str, ErrorDistribution] = {
+        "zeros": dist(0 * x),
+        "gain": dist(GAIN * mean(n)),
+        "dropped_term": dist(mean(n - 1)),
     }
     if n > 1 and not fmt.holds(kernel.accum_dtype) and not fmt.holds(fp32):
         # By 4 / eps draws, each is under half a step of the sum, which has stalled.
         draws = min(n, int(4 / fmt.eps))
         every = max(draws * FAULT_SAMPLES // _NARROW_DRAWS, 1)
         total = _narrow_sum(fmt, draws, down[::every], chance[::every], rng)
-        faults["narrow_accumulator"] = law(total / n, every)
-    return faults | {"truncation": law(down), "nearest": law(fmt.round(x))}
+        faults["narrow_accumulator"] = dist(total / n, every)
+    return faults | {"truncation": dist(down), "nearest": dist(fmt.round(x))}
 
 
 def _narrow_sum(fmt: Format, n: int, down: Array, chance: Array, rng: np.random.Generator) -> Array:

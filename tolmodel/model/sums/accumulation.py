@@ -24,7 +24,7 @@ _LARGEST_PRODUCT = (0.5, 0.05, 1e-3, 1e-6)
 
 
 class Accumulation:
-    """Follows plans over sums of one law of terms. Magnitudes are in multiples of `unit`."""
+    """Follows plans over sums of independent, like terms, in multiples of `unit`."""
 
     def __init__(self, sums: PartialSums, unit: float) -> None:
         self.sums, self.terms, self.unit = sums, sums.terms, unit
@@ -77,7 +77,7 @@ class Accumulation:
         if not self.sums.normal:
             beside = np.full_like(paths.jump, self.sums.spread(level.part))
             holder = adder.add(paths.jump, paths.jump, beside, level.span, each, 0).error
-            error += replace(holder, bias=0.0, doubt=holder.doubt + np.abs(holder.bias))
+            error += replace(holder, bias=0.0, bias_radius=holder.bias_radius + np.abs(holder.bias))
         return error, np.maximum(peak.max(), paths.jump)
 
 
@@ -95,8 +95,10 @@ class _Adder:
             self.grids = owner.grids
         elif level.span >= _RUN * level.part:
             # The parts' own errors move them against the grid, so they must be small beside
-            # the parts' spread for their law to be trusted.
-            blur = (abs(inner.bias) + inner.doubt) * share + owner.spacing(level.source, self.mean)
+            # the parts' spread for their distribution to be trusted.
+            blur = (abs(inner.bias) + inner.bias_radius) * share + owner.spacing(
+                level.source, self.mean
+            )
             if self.spread > blur or not self.mean:
                 stored = replace(level.source, min_exponent=-1000, max=np.inf)
                 self.grids = GridErrors(sums.as_terms(level.part, stored, inner.bias * share))
@@ -106,9 +108,9 @@ class _Adder:
             ]
 
     def add(
-        self, before: Array, after: Array, part: Array, dirty: Any, count: int, row: int
+        self, before: Array, after: Array, part: Array, off_grid: Any, count: int, row: int
     ) -> Added:
-        """`count` additions that end near `after`; `dirty` terms may have left finer bits."""
+        """`count` additions that end near `after`; `off_grid` terms may have left finer bits."""
         level, owner = self.level, self.owner
         step = owner.spacing(level.format, after)
         if level.core is not None:
@@ -120,19 +122,19 @@ class _Adder:
         elif self.grids is None or (count == 1 and level.source is not None):
             own = owner.spacing(level.source or level.format, part)
             held = owner.spacing(level.format, before if count == 1 else after)
-            finer = (own < step) * level.part + (held < step) * dirty
+            finer = (own < step) * level.part + (held < step) * off_grid
             added = self._merged(after, step, np.minimum(own, held), finer)
         else:
             added = self._from_table(after, step)
             # A sum that climbs a binade also loses its own last bits.
-            chance = owner.grids.inexact(step, dirty) * (1 - added.inexact)
+            chance = owner.grids.inexact(step, off_grid) * (1 - added.inexact)
             held = owner.spacing(level.format, before)
             climb = regridding(after, step, held, level.rounding, chance)
             if owner.sums.terms.mean and level.rounding != "stochastic":
                 # Those bits shift the grid, so terms that all err alike then err otherwise.
                 alike = np.maximum(1 - 16 * added.error.variance / (step * step), 0)
                 shifted = alike * added.inexact * (held < step)
-                climb = replace(climb, doubt=shifted * step / 2)
+                climb = replace(climb, bias_radius=shifted * step / 2)
             if count == 1:
                 error = replace(added.error + climb, cap=np.maximum(added.error.cap, climb.cap))
             else:
@@ -171,12 +173,13 @@ class _Adder:
         error = regridding(after, step, lattice, level.rounding, chance)
         if self.mean and level.rounding != "stochastic":
             # Parts that vary by less than a step repeat their error instead of averaging it.
-            # The factor is the first Fourier coefficient of a normal law, doubled for the rest.
+            # The factor is the first Fourier coefficient of a normal distribution, doubled for the
+            # rest.
             alike = np.minimum(2 * np.exp(-2 * (np.pi * self.spread / step) ** 2), 1)
             repeated = alike * np.minimum(chance * 4, 1) * (error.cap > 0)
-            doubt = repeated * np.minimum(step / 2, abs(self.mean))
-            rest = 1 - 2 * doubt / step
-            error = replace(error.scaled(rest), bias=error.bias, doubt=doubt)
+            radius = repeated * np.minimum(step / 2, abs(self.mean))
+            rest = 1 - 2 * radius / step
+            error = replace(error.scaled(rest), bias=error.bias, bias_radius=radius)
         return Added(error, chance, np.zeros(1))
 
     def _on_core(
@@ -209,7 +212,7 @@ class _Adder:
         error = cuts + total + cut_sum
         if self.spread < abs(self.mean):
             alike = np.exp(-2 * (np.pi * owner.sums.spread(width) / step) ** 2)
-            error = replace(error, doubt=alike * total.cap)
+            error = replace(error, bias_radius=alike * total.cap)
         return Added(error, chance, cut.slope)
 
 
@@ -220,7 +223,7 @@ def _chain(
     level, size = adder.level, len(paths.weight)
     origin = paths.at(places[0]) - start
     error, drift, peak = Error(), np.zeros(size), np.zeros(size)
-    dirty: Array = np.zeros(size)
+    off_grid: Array = np.zeros(size)
     coarsest: Array = np.zeros(size)
     seen = np.zeros(size) + start
     for row, (first, last) in enumerate(pairwise(places)):
@@ -241,7 +244,7 @@ def _chain(
             part = adder.mean + adder.spread * sampling.noise(_NOISE_ROWS, size, 4)[row]
         if count > 0:
             previous = seen if parts > 1 and level.core is None else before
-            added = adder.add(previous, after, part, dirty + opens * level.part, count, row)
+            added = adder.add(previous, after, part, off_grid + opens * level.part, count, row)
             made = added.error
             if count * (level.part if level.core else 1) >= _RUN:
                 # Lost terms make the error follow their sum. A heavy tail's jump is not lost.
@@ -254,13 +257,15 @@ def _chain(
             if not level.biases_cancel:
                 one_sided = level.rounding == "truncate"
                 bias = made.bias / 2 if one_sided else 0.0
-                made = replace(made, bias=bias, doubt=made.doubt + np.abs(made.bias - bias))
+                made = replace(
+                    made, bias=bias, bias_radius=made.bias_radius + np.abs(made.bias - bias)
+                )
             else:
                 drift = drift + made.bias
             error += made
         step = adder.owner.spacing(level.format, after)
         clean = (step >= coarsest) & (count > 0)
-        dirty = np.where(clean, 0, dirty + (last - first))
+        off_grid = np.where(clean, 0, off_grid + (last - first))
         coarsest = np.where(clean, step, coarsest)
         seen, peak = after, np.maximum(peak, np.abs(paths.at(last) - origin + drift))
     return error, peak

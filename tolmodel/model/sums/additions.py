@@ -1,8 +1,8 @@
 """The error of one addition.
 
 A partial sum lies on its own grid, so adding x errs as rounding x onto the result's grid does.
-Its cumulants for each grid, taken from the law of x, hold swamping, constants, ties and exact
-sums together.
+Its cumulants for each grid, taken from the distribution of x, hold swamping, constants, ties and
+exact sums together.
 """
 
 from typing import Any, Literal, NamedTuple

@@ -67,8 +67,8 @@ class Sums(ABC):
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
         """Each level's error, innermost first.
 
-        With `last_is_cast` the last rounding is left out, as the law treats it exactly. The
-        variant "reversed" walks the terms backward, and "from bias" starts from the bias.
+        With `last_is_cast` the last rounding is left out, as the distribution treats it exactly.
+        The variant "reversed" walks the terms backward, and "from bias" starts from the bias.
         """
 
     @abstractmethod
@@ -76,5 +76,5 @@ class Sums(ABC):
         """The difference that the two sides' views of each operand make to the sum."""
 
     @abstractmethod
-    def edge(self, kernel: Kernel) -> Any:
+    def tie_chance(self, kernel: Kernel) -> Any:
         """The chance that a result sits at the worst place in its cell of the output format."""

@@ -52,7 +52,7 @@ def sum_terms(kernel: Kernel, n: int, operands: Format | None, *, tail: bool) ->
     variance[1] *= _MEAN_ULP if n >= _WANDERING else 1
     products = u * u / 3 * (operands is not None)
     return SumTerms(
-        variance[0], variance[1] + products, (np.abs(error.bias) + error.doubt + none)[0]
+        variance[0], variance[1] + products, (np.abs(error.bias) + error.bias_radius + none)[0]
     )
 
 
@@ -67,7 +67,7 @@ def adjusted(terms: SumTerms, kernel: Kernel, operands: Format | None, rows: Arr
     _, features = measure(lambda start, stop: rows[:, start:stop] / unit, n, probes, unit)
     error = _error(ways, n, unit, features, probes)
     total, root = features.total, features.root + 1e-150
-    bias = np.abs(error.bias) + error.doubt
+    bias = np.abs(error.bias) + error.bias_radius
     # Where the sum cancels, a bias cannot be tied to it, and counts as variance.
     tied = total > 3 * root
     drift = max(terms.drift, np.max(bias * tied / (total + 1e-150)))

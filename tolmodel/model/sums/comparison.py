@@ -1,4 +1,4 @@
-"""From sums to the law of a comparison: what each side adds to them, and how the two differ."""
+"""From sums to a comparison's distribution: what each side adds to them, and how the two differ."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, Rounding, fp32
 from tolmodel.model.errors.cumulants import Error, envelope
-from tolmodel.model.errors.distributions import Cast, ScenarioLaw
+from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.sums.additions import regridding
 from tolmodel.model.sums.base import Stage, Sums, View
 from tolmodel.model.sums.summation_trees import Plan, plans
@@ -95,7 +95,7 @@ class Comparison:
     actual: Outcome
     expected: Outcome
     inputs: Error
-    law: ScenarioLaw
+    distribution: ScenarioMixture
 
 
 def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Comparison:
@@ -115,24 +115,24 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
 
     error = actual.error + inputs.scaled(1 / side.divisor) - expected.error
     value = (sums.value - inputs.bias * unquantized) / side.divisor + expected.error.bias
-    value = np.sign(value) * np.maximum(np.abs(value) - expected.error.doubt, 0)
+    value = np.sign(value) * np.maximum(np.abs(value) - expected.error.bias_radius, 0)
     overflows = sum(
         [*actual.overflows.values(), *expected.overflows.values()], np.zeros(len(value))
     )
-    error = replace(error, doubt=np.where(overflows, np.inf, error.doubt))
-    law = ScenarioLaw(
+    error = replace(error, bias_radius=np.where(overflows, np.inf, error.bias_radius))
+    dist = ScenarioMixture(
         sums.weight,
         value * sums.unit,
         error.map(lambda x: np.broadcast_to(np.minimum(x, 1e150), value.shape)),
         actual.cast,
         expected.cast,
-        edge=sums.edge(side.kernel),
+        tie_chance=sums.tie_chance(side.kernel),
         unit=sums.unit,
         noisy_reference=other is not None,
         magnitude=sums.magnitude * sums.unit / side.divisor,
         sparse_tail=not problem.has_tensors and _narrowest_roundings(actual) <= _FEW_ROUNDINGS,
     )
-    return Comparison(sums, actual, expected, inputs, law)
+    return Comparison(sums, actual, expected, inputs, dist)
 
 
 def _bias_rounding(problem: Problem, sums: Sums) -> Error:
@@ -140,7 +140,7 @@ def _bias_rounding(problem: Problem, sums: Sums) -> Error:
     bias, out = problem["bias"], problem.kernel.out_dtype
     if isinstance(bias, Given) and out.holds(bias.format):
         return Error()
-    return Error(doubt=out.spacing(sums.bias_size * sums.unit) / sums.unit / 2)
+    return Error(bias_radius=out.spacing(sums.bias_size * sums.unit) / sums.unit / 2)
 
 
 def _narrowest_roundings(found: Outcome) -> float:
@@ -186,8 +186,8 @@ def outcome(sums: Sums, side: Side, *, backward_too: bool = False) -> Outcome:
 
 
 def typical_size(error: Error, weight: Array) -> float:
-    """The error's root mean square, with its mean at the far end of the doubt."""
-    square = (np.abs(error.bias) + error.doubt) ** 2 + error.variance
+    """The error's root mean square, with its mean at the far end of its range."""
+    square = (np.abs(error.bias) + error.bias_radius) ** 2 + error.variance
     return float(np.sqrt(np.sum(weight * square) / weight.sum()))
 
 
@@ -217,14 +217,14 @@ def _extras(sums: Sums, side: Side, total: Array, plain_arithmetic: bool) -> dic
         )
         size = np.abs(sums.total)
         extras[f"each term rounded to {accum}"] = Error(
-            doubt=repeats * np.minimum(u * (size * too_long + sums.n * floor), size),
+            bias_radius=repeats * np.minimum(u * (size * too_long + sums.n * floor), size),
             variance=u * u * squares / 3,
             cap=u * np.sqrt(sums.n * squares),
         )
     if 0 < last.precision - out.precision <= 8 and sums.n > 1:
         # So few bits apart, one tie in the last addition can decide the cast: it is not noise.
         extras[f"the double rounding, to {last} and then to {out}"] = Error(
-            doubt=last.spacing(total * unit) / unit / 2
+            bias_radius=last.spacing(total * unit) / unit / 2
         )
     if side.thread_partials:
         # Two threads are the worst case: more partial sums are smaller, and their errors average.
@@ -271,16 +271,18 @@ def view_pairs(
     return list(product(side.views(stored), other.views(stored) if other else [exact]))
 
 
-def merged(laws: Sequence[ScenarioLaw], shares: Sequence[float], magnitude: float) -> ScenarioLaw:
-    """The mixture of several laws of one comparison."""
-    unit, sizes = laws[0].unit, [len(law.weight) for law in laws]
-    errors = [law.error.scaled(law.unit / unit) for law in laws]
-    edges = [np.broadcast_to(law.edge, size) for law, size in zip(laws, sizes, strict=True)]
+def merged(
+    dists: Sequence[ScenarioMixture], shares: Sequence[float], magnitude: float
+) -> ScenarioMixture:
+    """The mixture of several distributions of one comparison."""
+    unit, sizes = dists[0].unit, [len(dist.weight) for dist in dists]
+    errors = [dist.error.scaled(dist.unit / unit) for dist in dists]
+    ties = [np.broadcast_to(dist.tie_chance, size) for dist, size in zip(dists, sizes, strict=True)]
     return replace(
-        laws[0],
-        weight=np.concatenate([law.weight * s for law, s in zip(laws, shares, strict=True)]),
-        value=np.concatenate([law.value for law in laws]),
+        dists[0],
+        weight=np.concatenate([dist.weight * s for dist, s in zip(dists, shares, strict=True)]),
+        value=np.concatenate([dist.value for dist in dists]),
         error=errors[0].map(lambda *fields: np.concatenate(fields), *errors[1:]),
-        edge=np.concatenate(edges),
+        tie_chance=np.concatenate(ties),
         magnitude=magnitude,
     )

@@ -1,4 +1,4 @@
-"""The steps of a reduction's derivation, read off the comparison that gave its law."""
+"""The steps of a reduction's derivation, read off the comparison that gave its distribution."""
 
 import math
 from itertools import groupby
@@ -24,7 +24,7 @@ STALL_ADVICE = {
 
 
 def derivation(comparison: Comparison, side: Side, other: Side | None, rate: float) -> list[Step]:
-    sums, law = comparison.sums, comparison.law
+    sums, dist = comparison.sums, comparison.distribution
     scale = sums.unit / side.divisor
     steps = [
         Step(
@@ -45,7 +45,7 @@ def derivation(comparison: Comparison, side: Side, other: Side | None, rate: flo
     elif other is not None:
         steps += _side_steps("The reference", comparison.expected, sums, scale)
 
-    deviation = np.sqrt(law.error.variance) * sums.unit
+    deviation = np.sqrt(dist.error.variance) * sums.unit
     chance = 10.0 ** min(round(math.log10(rate) / 2), -1)
     usual, rare = (_exceeded(deviation, sums.weight, share) for share in (0.5, chance))
     if rare > 1.2 * usual > 0:
@@ -56,14 +56,14 @@ def derivation(comparison: Comparison, side: Side, other: Side | None, rate: flo
                 f"{round(1 / chance):,}",
             )
         )
-    for name, cast in (("result", law.actual), ("reference", law.expected)):
+    for name, cast in (("result", dist.actual), ("reference", dist.expected)):
         if cast is not None:
             most = "half an ULP" if cast.rounding == "nearest" else "one ULP"
-            step = float(cast.format.spacing(law.mean_magnitude))
+            step = float(cast.format.spacing(dist.mean_magnitude))
             steps.append(
                 Step(
                     f"The {name} is last rounded {_MODES[cast.rounding]}, to {cast.format}",
-                    f"at most {most}, where ulp({law.mean_magnitude:.3g}) = {step:.3g}",
+                    f"at most {most}, where ulp({dist.mean_magnitude:.3g}) = {step:.3g}",
                 )
             )
     return steps
@@ -113,7 +113,7 @@ def _by_hand(stages: list[Stage], sums: Sums) -> str:
 
 def _size(error: Error, sums: Sums, scale: float) -> str:
     deviation = typical_size(Error(variance=error.variance), sums.weight) * scale
-    bias = typical_size(Error(bias=error.bias, doubt=error.doubt), sums.weight) * scale
+    bias = typical_size(Error(bias=error.bias, bias_radius=error.bias_radius), sums.weight) * scale
     biased = f" and a bias of {bias:.2g}" if bias > deviation / 10 else ""
     divided = " after the division" if scale != sums.unit else ""
     return f"a deviation of {deviation:.2g}{biased}{divided}"

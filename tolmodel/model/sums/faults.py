@@ -11,7 +11,7 @@ from tolmodel.formats import Array, Format, fp64
 from tolmodel.model import sampling
 from tolmodel.model.analysis import GAIN
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import Cast, SampledLaw
+from tolmodel.model.errors.distributions import Cast, SampledErrors
 from tolmodel.model.sums.base import Sums
 from tolmodel.model.sums.comparison import Outcome, Side, outcome
 
@@ -19,7 +19,7 @@ from tolmodel.model.sums.comparison import Outcome, Side, outcome
 _DRAWS = 8
 
 
-def fault_laws(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledLaw]:
+def fault_distributions(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledErrors]:
     kernel, value = side.kernel, sums.example / side.divisor
     z = 2 * sampling.noise(_DRAWS, 2**14, stream=7)
     z = np.take(z, np.arange(len(value)), axis=1, mode="wrap")
@@ -40,29 +40,29 @@ def fault_laws(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledLaw
     expected_error = rounding_error(value, Cast(reference) if reference else None)
     expected = np.broadcast_to((value + expected_error) * sums.unit, z.shape).ravel()
 
-    def law(error: Array, cast: Cast | None) -> SampledLaw:
+    def dist(error: Array, cast: Cast | None) -> SampledErrors:
         difference = error + rounding_error(value + error, cast) - expected_error
         difference = np.broadcast_to(difference * sums.unit, z.shape)
-        return SampledLaw(weight.ravel(), expected, difference.ravel())
+        return SampledErrors(weight.ravel(), expected, difference.ravel())
 
     correct = outcome(sums, side)
     # A kernel of unknown order or hardware may be far more accurate than its bound.
     known = kernel.order != "any" and len(side.plans(sums.n)) == 1
     own = noise(correct.error if known else Error())
-    laws = {
-        "zeros": law(-value, None),
-        "gain": law(own + (GAIN - 1) * value, correct.cast),
-        "dropped_term": law(own - sums.one_term / side.divisor, correct.cast),
+    dists = {
+        "zeros": dist(-value, None),
+        "gain": dist(own + (GAIN - 1) * value, correct.cast),
+        "dropped_term": dist(own - sums.one_term / side.divisor, correct.cast),
     }
     narrow = side.dtypes[0] if side.dtypes[0].precision >= 8 else kernel.out_dtype
     if sums.n > 2 and narrow.precision < kernel.accum_dtype.precision:
         faulty = _with_accumulator(sums, side, narrow)
         overflows = sum(faulty.overflows.values())
-        laws["narrow_accumulator"] = law(
+        dists["narrow_accumulator"] = dist(
             np.where(overflows, 1e30, noise(faulty.error)), faulty.cast
         )
     if not kernel.out_dtype.holds(kernel.reduce_dtype) and kernel.rounding != "truncate":
-        laws["truncation"] = law(own, Cast(kernel.out_dtype, "truncate"))
+        dists["truncation"] = dist(own, Cast(kernel.out_dtype, "truncate"))
     if "stochastic" in (kernel.rounding, kernel.accum_rounding):
         plain: dict[str, Any] = {
             name: "nearest"
@@ -70,8 +70,8 @@ def fault_laws(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledLaw
             if getattr(kernel, name) == "stochastic"
         }
         faulty = outcome(sums, replace(side, kernel=_in_sequence(replace(kernel, **plain))))
-        laws["nearest"] = law(noise(faulty.error), faulty.cast)
-    return laws
+        dists["nearest"] = dist(noise(faulty.error), faulty.cast)
+    return dists
 
 
 def _in_sequence(kernel: Kernel) -> Kernel:

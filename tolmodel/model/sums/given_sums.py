@@ -66,7 +66,7 @@ class GivenSums(Sums):
     def bias_size(self) -> Array:
         return self._bias
 
-    def edge(self, kernel: Kernel) -> Any:
+    def tie_chance(self, kernel: Kernel) -> Any:
         return 1.0
 
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
@@ -79,7 +79,7 @@ class GivenSums(Sums):
             if not stages and probe in self._coherence and count:
                 reach = np.maximum(self._rows.reach(self.n, probe.span), self._floor(level)) + start
                 bias = self._coherence[probe] * self.n * probe.format.unit_roundoff * reach
-                error += Error(doubt=np.minimum(bias, math.sqrt(self.n) * self._rows.root))
+                error += Error(bias_radius=np.minimum(bias, math.sqrt(self.n) * self._rows.root))
             stages.append(Stage(level, roundings, error, peak))
         return stages
 
@@ -131,7 +131,7 @@ class GivenSums(Sums):
             steps = math.sqrt(level.part / n) / (2 * u * share * np.maximum(rows.steadiness, 1e-9))
             repeats = np.minimum(2 * np.exp(-2 * (np.pi * steps) ** 2), 1)
             error += Error(
-                doubt=repeats * count * np.minimum(u * size, self.total * level.part / n)
+                bias_radius=repeats * count * np.minimum(u * size, self.total * level.part / n)
             )
         if level.core is not None:
             # Each product is cut at the last kept bit of the running sum or of the largest product.

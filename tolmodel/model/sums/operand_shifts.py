@@ -61,7 +61,7 @@ def shifted_sum(
     absolute_sum = np.sqrt(n * squares)
     return Error(
         bias=(gained - lost) / 2 * total,
-        doubt=(gained + lost) / 2 * total + offsets * absolute_sum,
+        bias_radius=(gained + lost) / 2 * total + offsets * absolute_sum,
         variance=variance * squares,
         cap=largest * absolute_sum,
     )

@@ -1,4 +1,4 @@
-"""The law of a sum of m independent terms, far into both tails."""
+"""The distribution of a sum of m independent terms, far into both tails."""
 
 import math
 

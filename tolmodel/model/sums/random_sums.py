@@ -120,7 +120,7 @@ class RandomSums(Sums):
             ]
         return self._stages[key]
 
-    def edge(self, kernel: Kernel) -> Any:
+    def tie_chance(self, kernel: Kernel) -> Any:
         step = self._accumulation.spacing(kernel.out_dtype, self.value)
         # Each side of the cell gets half of the ties, and at most half of all sums are ties.
         ties: Any = 1 / 2
@@ -158,7 +158,7 @@ class RandomSums(Sums):
         largest = sum(shift.largest for shift in shifts)
         return Error(
             bias=mean_gain * drift + gain * (self.total - drift) + self.n * offset,
-            doubt=sum(shift.doubt for shift in shifts) * np.abs(self.total),
+            bias_radius=sum(shift.bias_radius for shift in shifts) * np.abs(self.total),
             variance=relative * self.squares + absolute,
             fourth=3 * relative**2 * self._squares_variance + self.n * fourth,
             cap=largest * np.sqrt(self.n * self.squares) + self.n * most,
@@ -167,7 +167,9 @@ class RandomSums(Sums):
 
 def _widened(error: Error) -> Error:
     variance = error.variance * (1 + RESOLUTION) ** 2
-    return replace(error, variance=variance, doubt=error.doubt + RESOLUTION * np.abs(error.bias))
+    return replace(
+        error, variance=variance, bias_radius=error.bias_radius + RESOLUTION * np.abs(error.bias)
+    )
 
 
 class _Shift:
@@ -200,7 +202,7 @@ class _Shift:
         self.variance = float(rest @ rest) / power
         self.largest = float(np.abs(rest[~tiny] / x[~tiny]).max(initial=0))
         # Three standard errors of the gain, from half as many independent points.
-        self.doubt = 3 * math.sqrt(2) * float(np.linalg.norm(rest * x)) / power
+        self.bias_radius = 3 * math.sqrt(2) * float(np.linalg.norm(rest * x)) / power
 
 
 def _closer_to_zero(weight: Array, value: Array, spread: float) -> tuple[Any, Array, Array]:

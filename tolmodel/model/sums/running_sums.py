@@ -20,7 +20,7 @@ from tolmodel.model.sums.summation_trees import Plan, groups_by_level
 
 SCENARIOS = 4096
 # A sum of this few terms fails only in thin slices of its paths, just past a power of two, so it
-# gets more scenarios. One addition alone is not sampled: the law treats it exactly.
+# gets more scenarios. One addition alone is not sampled: the distribution treats it exactly.
 _FEW_TERMS, _MORE = range(3, 7), 4
 _PLAIN_SCENARIOS = 512
 # The lesser shapes get the variance 1 / (1 - tilt * eigenvalue / largest), one tilt in turn.

@@ -1,4 +1,4 @@
-"""The law of one term of a sum, as weighted cells."""
+"""The distribution of one term of a sum, as weighted cells."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -120,7 +120,7 @@ def _moments(value: Array, mass: Array) -> tuple[float, float]:
     mean = float(mass @ value)
     scale = float(np.abs(value - mean).max())
     deviation = scale * float(np.sqrt(mass @ ((value - mean) / scale) ** 2)) if scale else 0.0
-    # What is left of a symmetric law's mean is this sum's own rounding.
+    # What is left of a symmetric distribution's mean is this sum's own rounding.
     return (0.0 if abs(mean) < 1e-12 * deviation else mean), deviation
 
 
