@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tolmodel import ops
 from tolmodel.checks.tensor_audit import audit_tensor
 from tolmodel.describe import values
-from tolmodel.describe.kernel import as_reference
+from tolmodel.describe.kernel import as_hardware, as_reference
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
 from tolmodel.empirical import require_torch
 from tolmodel.errors import ToleranceWarning
-from tolmodel.platforms.hardware import as_hardware
 from tolmodel.report.judgement import Audit
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import Verification
@@ -312,7 +311,7 @@ def probe(
 
     if not callable(fn):
         raise TypeError(f"fn must be a function of the input arrays; got {fn!r:.60}")
-    op = values.choice(op, "op", {name: name for name in black_box.SUMS + black_box.PRODUCTS})
+    op = values.choice(op, "op", {name: name for name in black_box.PROBED})
     terms = values.size(k, "k") if k is not None else 1024 if n is None else values.size(n, "n")
     return probing.measure(black_box.BlackBox(fn, dtype, op, terms, device))
 

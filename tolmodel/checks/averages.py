@@ -153,7 +153,7 @@ def _error_sizes(
 
 @lru_cache(maxsize=256)
 def _before(
-    distribution: ScenarioMixture,
+    dist: ScenarioMixture,
     fmt: Format,
     finer: tuple[Format, ...],
     groups: int,

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tolmodel import ops
 from tolmodel.checks import elements
 from tolmodel.checks.averages import FEWEST
-from tolmodel.checks.dependence import SUMS, typical_values
+from tolmodel.checks.dependence import typical_values
 from tolmodel.checks.inspection import Inspection
 from tolmodel.formats import Array, bf16, fp32, tf32
 from tolmodel.report.layout import pair, share
@@ -129,9 +130,9 @@ class _Errors:
         self.cast_noise = _rms(self.step) * math.sqrt((1 + self.on_grid) / 12)
         self.noise = math.sqrt(max(_rms(self.rest) ** 2 - self.cast_noise**2, 0))
         self.pulled = any(one.name == "pull" and one.value > 0 for one in seen.exceeded)
-        sizes = dict(self.problem.parameters)
-        self.terms = sizes.get("k") or sizes.get("world_size") or sizes.get("n") or 0
-        self.adds = self.problem.op in SUMS | {"mean"} and self.terms > 1
+        self.op = ops.of(self.problem)
+        self.terms = self.op.terms(self.problem)
+        self.adds = self.terms > 1
 
     def marks(self) -> list[Finding]:
         if self.zeros:
@@ -197,7 +198,7 @@ class _Errors:
         """The mean and the RMS of one term of the sum."""
         inputs = self.problem.inputs[: len(self.problem.dtypes)]
         operands = [typical_values(operand) for operand in inputs]
-        unit = self.unit * (self.terms if self.problem.op == "mean" else 1)
+        unit = self.unit * self.op.divisor(self.problem)
         return math.prod(map(_mean, operands)) / unit, math.prod(map(_rms, operands)) / unit
 
     def _tf32(self) -> Iterator[Finding]:
@@ -253,7 +254,7 @@ class _Errors:
 
     def many_flips(self) -> Iterator[Finding]:
         # A quantiser's results are codes times scales, and are meant to differ from its inputs.
-        narrow = self.on_grid and not self.format.holds(fp32) and self.problem.op != "quantize"
+        narrow = self.on_grid and not self.format.holds(fp32) and not self.op.returns_codes
         if narrow and self.count >= 4 * FEWEST and _mean(self.error != 0) > RARE_FLIPS:
             yield from self._roundings()
 

@@ -6,20 +6,13 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
+from tolmodel import ops
 from tolmodel.checks import elements
 from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array
 
-# Ops that only add terms or products.
-SUMS = {"sum", "all_reduce", "reduce_scatter", "index_add", "scatter_add", "cumsum"}
-SUMS |= {"dot", "matmul", "conv"}
-# Ops whose results share no inputs, and those whose rows of n results share none with other rows.
-_SEPARATE = (SUMS | {"mean"}) - {"cumsum", "matmul", "conv"}
-_ROWS = {"cumsum", "softmax", "log_softmax", "layer_norm", "rms_norm"}
-# Ops whose results have an exponential or a root as a factor, and so are no ties.
-_IRRATIONAL = {"softmax", "layer_norm", "rms_norm"}
 # An operand whose commonest value has a larger share may put the sums on a coarse lattice.
 _VARIED = 1 / 8
 _OPERAND_VALUES = 2**13
@@ -44,7 +37,7 @@ class Dependence:
     """What is known of a sample's elements, from the op and from the repeats in `expected`."""
 
     def __init__(self, problem: Problem, shape: tuple[int, ...], expected: Array) -> None:
-        self._problem, self._shape, self._expected = problem, shape, expected
+        self._problem, self._op, self._shape = problem, ops.of(problem), shape
         # Lines are alike if they hold the same values in any order, up to signs and powers of two.
         bits = expected.view(np.uint64) << np.uint64(12)
         for _ in range(2):
@@ -55,22 +48,10 @@ class Dependence:
     def groups(self) -> int:
         """The size of the sets of independent elements into which the sample can be cut.
 
-        For a matrix product these are its diagonals. Given tensors may share anything, such as
-        the prefixes of masked rows, and so may the results of an op that is not listed.
+        Given tensors may share anything, such as the prefixes of masked rows.
         """
-        problem, lines = self._problem, (self._rows, self._columns)
-        if problem.has_tensors:
-            count = 1.0
-        elif problem.op in _SEPARATE:
-            count = max(lines)
-        elif problem.op == "matmul":
-            count = min(*lines, *self._shape[-2:])
-        elif problem.op in _ROWS:
-            count = min(math.prod(self._shape) / problem["n"], max(lines))
-            count = min(count, self._rows if self._shape[-1:] == (problem["n"],) else count)
-        else:
-            count = 1.0
-        return max(int(count), 1)
+        count = self._op.independent(self._problem, self._shape, (self._rows, self._columns))
+        return 1 if self._problem.has_tensors else max(int(count), 1)
 
     def heaviest(self, rounded: Array, weights: Array) -> float:
         """The largest weighted share of elements that may have the same place in their cells.
@@ -80,9 +61,9 @@ class Dependence:
         """
         problem, sizes = self._problem, np.abs(rounded)
         by_value = commonest(sizes, weights)
-        if problem.op not in SUMS or by_value > _SPREAD:
+        if not self._op.only_adds or by_value > _SPREAD:
             return by_value
-        if problem.has_tensors and not (problem.op == "matmul" and self._varied):
+        if problem.has_tensors and not (self._op.crosses_rows and self._varied):
             return by_value
         return min(by_value, 2 / (self._rows * self._columns))
 
@@ -92,8 +73,8 @@ class Dependence:
         A plain sum that is a tie is exact on both sides, unless it is a tie but for terms so small
         that one side loses them. That needs tiny operands, or few values that may hide some.
         """
-        tie_chance = 0.0 if self._problem.op in SUMS | _IRRATIONAL else tie_chance
-        if self._problem.op not in SUMS | {"mean"}:
+        tie_chance = 0.0 if self._op.only_adds or self._op.irrational else tie_chance
+        if not self._op.terms(self._problem):
             return min(tie_chance, TIES)
         tiny = sum(np.mean(x < _TINY * np.quantile(x, 0.99)) for x in self._operands if x.size)
         # One tiny term in each sum of n is a share of 1 / n, and tips at most about 1 / n of them.

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from tolmodel import ops
 from tolmodel.checks.tails import Histogram
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32, fp64
@@ -12,8 +13,6 @@ from tolmodel.model.stochastic.binomial import MeanOfDraws
 from tolmodel.model.stochastic.casting import CastErrors
 from tolmodel.report.tolerance import Tolerance
 
-# Ops whose exact result is their input.
-_CASTS = ("cast", "sr_mean", "quantize")
 # Results this much larger than described use up the pair; this much smaller, they waste two bits.
 _LARGER, _SMALLER = 1.5, 3.0
 # How often the scale of a test as described may draw a warning.
@@ -26,8 +25,8 @@ def wrong_reference(tol: Tolerance, stored: Format | None, expected: Array) -> s
     out, rounded_to = problem.kernel.out_dtype, problem.reference.format
     if stored is None or tol.basis == "stated":
         return None
-    if problem.op == "quantize" and rounded_to == out:
-        return None  # Codes times their scales are on no grid.
+    if ops.of(problem).returns_codes and rounded_to == out:
+        return None
     said = f"the tolerance is for reference={_reference(problem)}"
     if rounded_to is not None and rounded_to.precision <= out.precision:
         if not stored.holds(rounded_to):
@@ -38,7 +37,7 @@ def wrong_reference(tol: Tolerance, stored: Format | None, expected: Array) -> s
                 "results are. For a wider reference, say reference='exact' or name its dtype"
             )
         return None
-    if problem.op in _CASTS:
+    if ops.of(problem).rounds_input:
         wide_enough = stored.precision > problem.dtype.precision or stored.holds(fp32)
     elif rounded_to is not None:
         wide_enough = stored.holds(rounded_to)
@@ -55,7 +54,7 @@ def wrong_reference(tol: Tolerance, stored: Format | None, expected: Array) -> s
 def cast_down(tol: Tolerance, actual: Array, expected: Array) -> str | None:
     """A warning for a wide reference that went through the output format on its way."""
     problem, rounded_to = tol.problem, tol.problem.reference.format
-    out = problem.dtype if problem.op == "cast" else problem.kernel.out_dtype
+    out = problem.kernel.out_dtype
     if out.holds(fp32) or rounded_to == out or np.array_equal(actual, expected):
         return None
     # Small integers have exact sums on the grid, but not this many with no integer among them.
@@ -79,7 +78,7 @@ def wrong_size(tol: Tolerance, numel: int) -> str | None:
 def wrong_scale(tol: Tolerance, magnitude: float, numel: int, groups: int) -> str | None:
     """`magnitude` is the mean |expected| of `numel` elements, `groups` of them independent."""
     problem, dist = tol.problem, tol.analysis.distribution
-    if tol.basis == "stated" or (problem.op in _CASTS and not problem.inputs):
+    if tol.basis == "stated" or (ops.of(problem).rounds_input and not problem.inputs):
         return None
     if problem.has_tensors and numel == problem.numel:
         low = high = dist.mean_magnitude
@@ -87,8 +86,7 @@ def wrong_scale(tol: Tolerance, magnitude: float, numel: int, groups: int) -> st
         low, high = _plausible_magnitudes(dist, 1 << min(groups.bit_length() - 1, 8))
     else:
         return None
-    # Any share of a scatter's results may have few terms, or none.
-    low *= problem.op not in ("index_add", "scatter_add")
+    low *= not ops.of(problem).sparse
     if low / _SMALLER <= magnitude <= high * _LARGER + tol.atol:
         return None
     effect = "may flake" if magnitude > high else "is looser than it need be"

@@ -22,19 +22,15 @@ _SCALE_GROUPS = 16
 
 def _band(tol: Tolerance) -> tuple[float, float]:
     """The elementwise pair: `tol`'s own where it leaves the averages their share of the rate."""
-    problem = tol.problem
-    # These are fitted at 80% of the rate or less, which leaves that share free.
-    if isinstance(tol.analysis.distribution, ScenarioMixture) or (
-        problem.op == "sr_mean" and problem.inputs
-    ):
-        return tol.atol, tol.rtol
-    if problem.op != "sr_mean" and tol.analysis.pair is not None:
+    problem, analysis = tol.problem, tol.analysis
+    # A mixture is fitted at 75% of the rate or less, and a hard bound needs none of it.
+    bounded = analysis.pair is not None and not ops.of(problem).exact_rate
+    if isinstance(analysis.distribution, ScenarioMixture) or bounded:
         return tol.atol, tol.rtol
     # Kept on the tolerance, as a cached_property would be: a cache here would hold its tensors.
     if "_refit" not in vars(tol):
         problem = replace(problem, flake_rate=problem.flake_rate * (1 - averages.SHARE))
-        is_mean = problem.op == "sr_mean"
-        vars(tol)["_refit"] = ops.solve(problem)[1] if is_mean else fit(problem, tol.analysis)
+        vars(tol)["_refit"] = ops.solve(problem)[1] if analysis.pair else fit(problem, analysis)
     refit = vars(tol)["_refit"]
     return max(tol.atol, refit.atol), max(tol.rtol, refit.rtol)
 
@@ -58,7 +54,7 @@ class Inspection:
         dependence = Dependence(tol.problem, self.shape, self.expected)
         magnitude = self.scan.total / max(self.numel - self.scan.masked, 1)
         groups = dependence.groups
-        if tol.problem.op != "cumsum":
+        if not ops.of(tol.problem).running:
             distinct = len(np.unique(self.expected.ravel()[: (2 * _SCALE_GROUPS) ** 2]))
             groups = max(groups, math.isqrt(distinct) // 2)
         self.wrong_scale = description.wrong_scale(tol, magnitude, self.numel, groups)
@@ -73,8 +69,7 @@ class Inspection:
     @property
     def format(self) -> Format:
         """The format in whose ULPs errors are told."""
-        problem = self.tol.problem
-        return problem.dtype if problem.op == "sr_mean" else problem.kernel.out_dtype
+        return ops.of(self.tol.problem).error_format(self.tol.problem)
 
     @cached_property
     def exceeded(self) -> list[averages.Average]:

@@ -8,7 +8,7 @@ from tolmodel.describe import values
 from tolmodel.describe.orders import Order, as_order
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format, Rounding, as_format, fp32, tf32
-from tolmodel.platforms.hardware import as_hardware
+from tolmodel.platforms.hardware import HARDWARE, NAMES, Hardware
 
 Parser = Callable[[Any, str], Any]
 
@@ -37,6 +37,17 @@ class Kernel:
     bias_after_cast: bool | None = None
     torch_allowance: bool = False
 
+    @property
+    def device(self) -> Hardware:
+        return HARDWARE[self.hardware]
+
+    def narrow_accumulator(self, dtype: Format) -> "Kernel":
+        """The usual fault: a loop that adds in the inputs' format, or under fp8 in the output's."""
+        fmt = dtype if dtype.precision >= 8 else self.out_dtype
+        order = "sequential" if self.order == "any" else self.order
+        plain = replace(self, hardware="cpu", torch_allowance=False)
+        return replace(plain, accum_dtype=fmt, reduce_dtype=fmt, order=order)
+
 
 ReferenceKind = Literal["kernel", "exact", "rounded", "dtype", "other", "unquantized"]
 
@@ -56,6 +67,10 @@ def value_format(value: Any, argument: str) -> Format:
     if fmt.name.endswith("fnu"):
         raise ValueError(f"{argument}={fmt} holds scales, with no sign; it cannot hold data")
     return fmt
+
+
+def as_hardware(value: Any, argument: str) -> str:
+    return values.choice(value, argument, NAMES)
 
 
 _ROUNDINGS = {name: name for name in ("nearest", "stochastic", "truncate")} | {

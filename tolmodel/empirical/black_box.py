@@ -9,10 +9,11 @@ import numpy as np
 
 from tolmodel.describe.kernel import value_format
 from tolmodel.empirical import require_torch
-from tolmodel.formats import Array, Format, array_format, as_float64, fp32, fp64, tf32
+from tolmodel.formats import Array, Format, array_format, as_float64, fp32, tf32
+from tolmodel.ops import OPS
+from tolmodel.ops.reduction import Reduction
 
-SUMS = ("sum", "mean", "cumsum", "index_add", "scatter_add", "all_reduce", "reduce_scatter")
-PRODUCTS = ("dot", "matmul", "mm", "gemm", "bmm", "linear")
+PROBED = {name: op for name, op in OPS.items() if isinstance(op, Reduction) and op.probed}
 # Every call has one shape, since a kernel may choose its order by shape.
 _ROWS, _CALL_VALUES = 64, 2**22
 
@@ -28,11 +29,8 @@ class BlackBox:
     ) -> None:
         if not 4 <= n <= _CALL_VALUES:
             raise ValueError(f"probe needs from 4 to {_CALL_VALUES:,} terms; got {n:,}")
-        if op == "mean" and n & (n - 1):
-            raise ValueError(
-                f"probe needs a power of two for a mean, to undo its division; got {n}"
-            )
-        self.fn, self.op, self.n = fn, op, n
+        self.fn, self.op, self.n, self._op = fn, op, n, PROBED[op]
+        self.multiplies = self._op.operand_count == 2
         self.format = value_format(dtype, "dtype")
         self.in_numpy = isinstance(dtype, np.dtype | type)
         if not self.in_numpy:
@@ -46,7 +44,7 @@ class BlackBox:
     @property
     def exponents(self) -> range:
         """Those e for which 1.5 * 2^e is a term that no sensible accumulator loses to its range."""
-        factors = 2 if self.op in PRODUCTS else 1
+        factors = self._op.operand_count
         low, high = (-14, 15) if min(self.format.max, self.out_dtype.max) < 2**17 else (-40, 30)
         top = math.floor(math.log2(self.format.max / 1.5))
         return range(max(low, factors * self.format.min_exponent), min(high, factors * top) + 1)
@@ -56,25 +54,16 @@ class BlackBox:
         results = []
         for start in range(0, len(rows), self.rows):
             result = as_float64(self._call(rows[start : start + self.rows]))
-            if self.op == "cumsum":
-                result = result[:, -1]
-            elif self.op in PRODUCTS[1:]:
-                result = result.reshape(self.rows, self.rows).diagonal()
-            results.append(result * (self.n if self.op == "mean" else 1))
+            results.append(self._op.row_sums(result, self.n))
         return np.concatenate(results)[: len(rows)]
 
     def _call(self, rows: Sequence[Row]) -> Any:
         """Row r of the left factor meets column r of the right one, so rows are independent."""
-        a, b = np.zeros((2, self.rows, self.n), np.float64 if self.format == fp64 else np.float32)
+        a, b = np.zeros((2, self.rows, self.n))
         for number, row in enumerate(rows):
             for position, term in row.items():
                 a[number, position], b[number, position] = self._factors(term)
-        shape: tuple[int, ...] = a.shape if self.op == "cumsum" else (self.rows,)
-        operands = [a, b] if self.op in PRODUCTS else [a]
-        if self.op in PRODUCTS[1:]:
-            operands, shape = [a, b if self.op == "linear" else b.T], (self.rows, self.rows)
-        if self.op == "bmm":
-            operands, shape = [x[None] for x in operands], (1, *shape)
+        operands, shape = self._op.called_on(self.op, [a, b][: self._op.operand_count])
         arrays = [self._array(np.ascontiguousarray(x)) for x in operands]
         needed = (
             f"for op {self.op!r} and inputs of shape {', '.join(str(x.shape) for x in operands)}, "
@@ -93,7 +82,7 @@ class BlackBox:
     def _factors(self, term: float | tuple[float, float]) -> tuple[float, float]:
         if isinstance(term, tuple):
             return term
-        half = 2.0 ** ((math.frexp(term)[1] - 1) // 2) if self.op in PRODUCTS else 1.0
+        half = 2.0 ** ((math.frexp(term)[1] - 1) // 2) if self.multiplies else 1.0
         return term / half, half
 
     def _array(self, values: Any) -> Any:

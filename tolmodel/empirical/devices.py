@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from tolmodel.describe.inputs import Given
+from tolmodel.describe.kernel import as_hardware
 from tolmodel.errors import suggestion
 from tolmodel.formats import Array, Format, bf16, fp16, fp32, fp64, tf32
-from tolmodel.platforms.hardware import GPUS, as_hardware
+from tolmodel.platforms.hardware import GPUS
 
 # ROCm builds of torch call their devices "cuda".
 ACCELERATORS = ("cuda", "xpu", "mps")

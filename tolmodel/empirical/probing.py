@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked, Order
 from tolmodel.empirical import emulation
-from tolmodel.empirical.black_box import PRODUCTS, BlackBox
+from tolmodel.empirical.black_box import BlackBox
 from tolmodel.formats import Format, Rounding, bf16, fp16, fp32, fp64, tf32
-from tolmodel.platforms.hardware import GPUS, PROMOTION_INTERVAL, TensorCore, tensor_core
+from tolmodel.platforms.hardware import GPUS, tensor_core
+from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
 from tolmodel.report.layout import Page, Section
 
 # The positions of +M, -M and t.
@@ -190,7 +191,7 @@ def measure(box: BlackBox) -> Probe:
 
     # Among three terms added in pairs, one pair meets first, and then t survives at any size.
     core = None
-    if box.op in PRODUCTS and bits[:3].max() < lab.span:
+    if box.multiplies and bits[:3].max() < lab.span:
         core = TensorCore(lab.width(), inner - 1)
         stored = min(inner, fp32.precision)
         if core.width < box.n:
@@ -227,7 +228,7 @@ def measure(box: BlackBox) -> Probe:
     if box.out_dtype.precision + 1 < min(stored, outer):
         found["rounding"] = lab.output_rounding()
         evidence.append(("output", f"the cast to {box.out_dtype} rounds: {found['rounding']}"))
-    if box.op in PRODUCTS:
+    if box.multiplies:
         factors = box.format
         if min(stored, outer) >= 2 * factors.precision and lab.rounds_products():
             raise ValueError(

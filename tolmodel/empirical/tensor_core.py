@@ -7,7 +7,7 @@ from tolmodel.describe.orders import Blocked
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.emulation import Accumulator, over_runs, split
 from tolmodel.formats import Array, Format, fp32
-from tolmodel.platforms.hardware import PROMOTION_INTERVAL, TensorCore
+from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
 
 
 def reduce(products: Array, kernel: Kernel, core: TensorCore) -> Array:

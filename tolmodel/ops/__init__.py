@@ -2,51 +2,24 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Analysis
 from tolmodel.model.fit import Fit, fit
-from tolmodel.ops.attention import Attention
-from tolmodel.ops.base import Op
-from tolmodel.ops.cast import Cast
-from tolmodel.ops.collectives import AllReduce, ReduceScatter
-from tolmodel.ops.conv import Conv
-from tolmodel.ops.cumsum import Cumsum
-from tolmodel.ops.norms import LayerNorm, RmsNorm
-from tolmodel.ops.product import Dot
-from tolmodel.ops.quantize import Quantize
-from tolmodel.ops.scaled_matmul import ScaledMatmul
-from tolmodel.ops.scatter import IndexAdd, ScatterAdd
-from tolmodel.ops.softmax import LogSoftmax, LogSumExp, Softmax
-from tolmodel.ops.sr_mean import SrMean
-from tolmodel.ops.sum import Mean, Sum
-from tolmodel.ops.ulp_budget import UlpBudget
+from tolmodel.ops import base
 
-_ALL: tuple[Op, ...] = (
-    Cast(),
-    SrMean(),
-    UlpBudget(),
-    Sum(),
-    Mean(),
-    AllReduce(),
-    ReduceScatter(),
-    Dot(),
-    Cumsum(),
-    IndexAdd(),
-    ScatterAdd(),
-    ScaledMatmul(),
-    Quantize(),
-    Conv(),
-    Softmax(),
-    LogSoftmax(),
-    LogSumExp(),
-    LayerNorm(),
-    RmsNorm(),
-    Attention(),
-)
-OPS = {name: op for op in _ALL for name in (op.name, *op.aliases)}
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+# The ops that `recommend` can be asked for.
+OPS = {name: op for name, op in base.OPS.items() if op.arguments}
+
+
+def of(problem: Problem) -> base.Op:
+    return base.OPS[problem.op]
 
 
 def describe(op: str, arguments: Mapping[str, Any]) -> Problem:
@@ -67,7 +40,7 @@ def solve(problem: Problem) -> tuple[Analysis, Fit]:
 
 
 def _solve(problem: Problem) -> tuple[Analysis, Fit]:
-    analysis = OPS[problem.op].analyse(problem)
+    analysis = of(problem).analyse(problem)
     return analysis, fit(problem, analysis)
 
 

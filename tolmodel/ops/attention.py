@@ -17,7 +17,7 @@ from tolmodel.model.layers.attention import Queries, attend
 from tolmodel.model.layers.outputs import Piece
 from tolmodel.model.layers.queries import drawn_queries, row_lengths
 from tolmodel.model.layers.rows import Rows
-from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.layer import Layer, read
 
 
@@ -25,10 +25,18 @@ def _style(value: Any, argument: str) -> str:
     return values.choice(value, argument, {"math": "math", "flash": "flash"})
 
 
+@register
 class Attention(Layer):
     name = "attention"
     aliases = ("sdpa",)
     summary = "softmax(q @ k.T / sqrt(head_dim)) @ v, over seq_len keys"
+    meanings = {
+        "seq_len": "keys for each query",
+        "head_dim": "the length of a query",
+        "causal": "whether a query sees only the keys up to its own",
+        "style": "math keeps the weights wide; flash rounds them to the input format",
+    }
+    size_names = ("seq_len", "head_dim")
     arguments = {
         **COMMON_ARGUMENTS,
         **{name: parse for name, parse in PRODUCT_ARGUMENTS.items() if name != "bias_after_cast"},
@@ -92,7 +100,7 @@ class Attention(Layer):
         if problem["style"] is None and self._narrows(problem):
             when = f"the weights stay in {kernel.accum_dtype}, as in torch's math backend"
             found.append(Alternative(when, {"style": "math"}))
-        if problem.dtype == fp32 and kernel.hardware != "cpu" and not kernel.input_precision:
+        if problem.dtype == fp32 and kernel.device.gpu and not kernel.input_precision:
             when = "it runs as TF32, as Triton's tl.dot does by default"
             found.append(Alternative(when, {"input_precision": tf32}))
         return found

@@ -1,8 +1,9 @@
 """What every op provides, and the parsing that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -30,6 +31,8 @@ COMMON_ARGUMENTS: dict[str, Parser] = {
     "flake_rate": values.flake_rate,
 }
 _SYNONYMS = {"axis": "dim", "device": "hardware", "acc_dtype": "accum_dtype"}
+ROUNDED_TO = {"dtype": "the format rounded to"}
+Lines = tuple[float, float]
 NOTHING_TO_COMPARE = Analysis(
     distribution=ScenarioMixture(np.ones(1), np.zeros(1), Error().map(np.atleast_1d), None, None),
     basis="proved",
@@ -47,6 +50,23 @@ class Op(ABC):
     summary: ClassVar[str]
     # Every keyword that the op accepts, with its parser. Parsers accept their own results.
     arguments: ClassVar[Mapping[str, Parser]]
+    # What its own arguments mean, and which of them are sizes that tensors would supply.
+    meanings: ClassVar[Mapping[str, str]] = {}
+    size_names: ClassVar[tuple[str, ...]] = ("n",)
+    # Whether the exact result is the input itself; a sum of inputs or of their products; or has an
+    # exponential or a root as a factor, and so is never a tie.
+    rounds_input: ClassVar[bool] = False
+    only_adds: ClassVar[bool] = False
+    irrational: ClassVar[bool] = False
+    # Whether results are codes times scales, which lie on no grid.
+    returns_codes: ClassVar[bool] = False
+    # Whether they are prefixes of one another, and whether any share of them may be empty sums.
+    running: ClassVar[bool] = False
+    sparse: ClassVar[bool] = False
+    # Whether each result pairs a row of one operand with a row of the other.
+    crosses_rows: ClassVar[bool] = False
+    # Whether the elements fail independently, at a rate that is known exactly.
+    exact_rate: ClassVar[bool] = False
 
     def parse(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The caller's arguments, checked and in one spelling. None means left alone."""
@@ -75,6 +95,33 @@ class Op(ABC):
 
     @abstractmethod
     def analyse(self, problem: Problem) -> Analysis: ...
+
+    def terms(self, problem: Problem) -> int:
+        """The most terms that one result adds; 0 where it is no sum or mean."""
+        return 0
+
+    def divisor(self, problem: Problem) -> int:
+        return 1
+
+    def error_format(self, problem: Problem) -> Format:
+        """The format in whose ULPs errors are told."""
+        return problem.kernel.out_dtype
+
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        """How many results of drawn inputs share none. `lines` counts distinct rows and columns."""
+        return 1.0
+
+    def atol_alone(self, problem: Problem, atol: float, rtol: float) -> float | None:
+        """Where rtol alone covers all but the smallest results: the atol that covers those."""
+        return None
+
+    def remedy(self, problem: Problem, atol: float, rtol: float) -> str | None:
+        """A change to the test under which a flaky pair could stay."""
+        return None
+
+    def setting(self, problem: Problem) -> str | None:
+        """The test in words, where its sizes, inputs and reference do not say it."""
+        return None
 
     def required(self, stated: Mapping[str, Any], name: str, meaning: str) -> Any:
         if name not in stated:
@@ -133,3 +180,18 @@ class Op(ABC):
             flake_rate=stated.get("flake_rate", DEFAULT_FLAKE_RATE),
             stated=stated,
         )
+
+
+def independent_rows(n: int, shape: tuple[int, ...], lines: Lines) -> float:
+    """As `Op.independent`, where rows of n results share no inputs with other rows."""
+    return min(math.prod(shape) / n, lines[0] if shape[-1:] == (n,) else max(lines))
+
+
+# By name and by alias.
+OPS: dict[str, Op] = {}
+_Op = TypeVar("_Op", bound=type[Op])
+
+
+def register(op: _Op) -> _Op:
+    OPS.update(dict.fromkeys((op.name, *op.aliases), op()))
+    return op

@@ -23,7 +23,7 @@ from tolmodel.model.stochastic.casting import (
     overflow_limit,
 )
 from tolmodel.model.stochastic.grid_positions import Cells, place
-from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 
 # The distribution is integrated in closed form within a piece, so these only follow the density.
 _PIECES = 8
@@ -47,6 +47,15 @@ def source(problem: Problem) -> Input:
 
 class RoundingOp(Op):
     """An op on float32 values whose `dtype` is the format rounded to. Any input is the default."""
+
+    meanings = ROUNDED_TO | {
+        "n": "draws in each mean",
+        "random_bits": "random bits for each rounding",
+    }
+    rounds_input = True
+
+    def error_format(self, problem: Problem) -> Format:
+        return problem.dtype
 
     def rounding_problem(
         self, stated: dict[str, Any], parameters: Mapping[str, Any], **defaults: Any
@@ -74,6 +83,7 @@ class RoundingOp(Op):
             )
 
 
+@register
 class Cast(RoundingOp):
     name = "cast"
     summary = "float32 values rounded once to dtype"
@@ -92,6 +102,9 @@ class Cast(RoundingOp):
         problem = self.rounding_problem(stated, parameters, out_dtype=dtype)
         self.check_reference(problem, "rounding")
         return problem
+
+    def atol_alone(self, problem: Problem, atol: float, rtol: float) -> float | None:
+        return None if problem.inputs else atol
 
     def analyse(self, problem: Problem) -> Analysis:
         fmt, rounding, other = problem.dtype, problem.kernel.rounding, _reference_rounding(problem)

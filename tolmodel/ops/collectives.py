@@ -12,15 +12,18 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64, fp32
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
-from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.reduction import Part, Reduction
 from tolmodel.ops.tensors import Tensors
 
 
+@register
 class AllReduce(Reduction):
     name = "all_reduce"
     aliases: ClassVar[tuple[str, ...]] = ("allreduce",)
     summary = "a sum over world_size ranks, rounded at every hop"
+    meanings = Reduction.meanings | {"world_size": "ranks"}
+    size_names = ("world_size",)
     arguments = (
         COMMON_ARGUMENTS | REDUCTION_ARGUMENTS | {"world_size": values.size, "dim": values.integer}
     )
@@ -71,6 +74,7 @@ class AllReduce(Reduction):
         )
 
 
+@register
 class ReduceScatter(AllReduce):
     name = "reduce_scatter"
     aliases = ()

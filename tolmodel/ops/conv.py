@@ -10,18 +10,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
-from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
-from tolmodel.formats import as_float64, fp32, tf32
+from tolmodel.formats import as_float64, fp32
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sampling import REACH
 from tolmodel.model.sums.comparison import Side
 from tolmodel.model.sums.terms import product_terms
+from tolmodel.ops.base import Lines, register
 from tolmodel.ops.matmul import TILE_VALUES
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
 from tolmodel.ops.tensors import Tensors
-from tolmodel.platforms.hardware import tensor_core
 
 
 def _sizes(value: Any, argument: str) -> int | tuple[int, ...]:
@@ -45,10 +44,21 @@ def _for_each_axis(value: Any, axes: int, argument: str) -> tuple[int, ...]:
     return entries * (axes // len(entries))
 
 
+@register
 class Conv(Product):
     name = "conv"
     aliases = ("conv1d", "conv2d", "conv3d")
     summary = "a convolution; one number as kernel_size means a square, as for conv2d"
+    meanings = Product.meanings | {
+        "in_channels": "input channels",
+        "kernel_size": "the window",
+        "groups": "groups of channels",
+        "stride": "the window's step",
+        "padding": "zeros around the input",
+        "dilation": "the gap within the window",
+    }
+    size_names = ("in_channels", "kernel_size", "k")
+    probed = False
     arguments = (
         WITH_BIAS
         | dict.fromkeys(("in_channels", "groups"), values.size)
@@ -108,6 +118,9 @@ class Conv(Product):
     def length(self, problem: Problem) -> int:
         return problem["k"]
 
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        return 1.0
+
     def lengths(self, problem: Problem) -> Mapping[int, float]:
         """Padding shortens the sums at the border. That matters where they can cancel the bias."""
         k, bias = problem["k"], problem["bias"]
@@ -124,11 +137,6 @@ class Conv(Product):
         self, problem: Problem, magnitudes: list[float], shares: list[float]
     ) -> float:
         return magnitudes[0]
-
-    def allows_tf32(self, problem: Problem, kernel: Kernel) -> bool:
-        possible = kernel.hardware == "any" or tensor_core(kernel.hardware, tf32) is not None
-        single = problem.dtypes == (fp32, fp32) and kernel.accum_dtype == fp32
-        return kernel.torch_allowance and possible and single
 
     def assumptions(self, problem: Problem, side: Side) -> list[str]:
         found = [

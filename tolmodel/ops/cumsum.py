@@ -15,22 +15,31 @@ from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
 from tolmodel.model.sums.row_features import Features, Reader
 from tolmodel.model.sums.tensor_summary import Survey
+from tolmodel.ops.base import Lines, independent_rows, register
 from tolmodel.ops.reduction import Part, shorter_lengths
 from tolmodel.ops.sum import AlongAxis
 from tolmodel.ops.tensors import Tensors
 from tolmodel.platforms.hardware import GPUS
 
 
+@register
 class Cumsum(AlongAxis):
     name = "cumsum"
     summary = "the running sums of n terms; numel counts each of them"
+    running = True
     arguments = {**AlongAxis.arguments, "dim": values.integer}
 
     def results(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape)
 
-    def side(self, problem: Problem, kernel: Kernel) -> Side:
-        return Side(kernel, problem.dtypes, any_length=True)
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        return independent_rows(problem["n"], shape, lines)
+
+    def called_on(self, spelling: str, rows: list[Array]) -> tuple[list[Array], tuple[int, ...]]:
+        return rows, rows[0].shape
+
+    def row_sums(self, result: Array, n: int) -> Array:
+        return result[:, -1]
 
     def lengths(self, problem: Problem) -> Mapping[int, float]:
         """A prefix fails no more often than the two listed lengths around it do together."""

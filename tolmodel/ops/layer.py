@@ -21,7 +21,7 @@ from tolmodel.model.layers.roundings import FUNCTION_ULPS
 from tolmodel.model.layers.rows import Rows, drawn_rows
 from tolmodel.model.sums.derivation import STALL_ADVICE
 from tolmodel.model.sums.random_sums import check_range
-from tolmodel.ops.base import COMMON_ARGUMENTS, NOTHING_TO_COMPARE, Op
+from tolmodel.ops.base import COMMON_ARGUMENTS, NOTHING_TO_COMPARE, Lines, Op, independent_rows
 
 _ROUNDINGS = (
     "Rounding errors are independent, apart from the bias of terms that are lost or repeat. "
@@ -87,6 +87,15 @@ class RowLayer(Layer):
     """A layer that works along rows of n values."""
 
     arguments = COMMON_ARGUMENTS | REDUCTION_ARGUMENTS | {"n": values.size, "dim": layout.as_dims}
+    meanings = {
+        "n": "the length of a row",
+        "dim": "the axis that is reduced",
+        "eps": "added under the root",
+        "variance": "how the variance is computed",
+    }
+
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        return independent_rows(problem["n"], shape, lines)
 
     def length(self, problem: Problem) -> int:
         return problem["n"]

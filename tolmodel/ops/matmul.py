@@ -8,9 +8,10 @@ import numpy as np
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
-from tolmodel.formats import as_float64, bf16, fp16
+from tolmodel.formats import Array, as_float64, bf16, fp16
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
+from tolmodel.ops.base import Lines
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
 from tolmodel.ops.tensors import Tensors
@@ -25,6 +26,13 @@ class Matmul(Product):
     name = "matmul"
     aliases = ("mm", "bmm", "gemm", "linear")
     summary = "a matrix product over k; m, n and batch give numel"
+    crosses_rows = True
+    meanings = Product.meanings | {
+        "m": "rows of the result",
+        "n": "columns of the result",
+        "batch": "matrices",
+    }
+    size_names = ("k", "m", "n", "batch")
     arguments = WITH_BIAS | dict.fromkeys(("k", "m", "n", "batch"), values.size)
 
     def describe(self, stated: dict[str, Any]) -> Problem:
@@ -46,6 +54,18 @@ class Matmul(Product):
 
     def length(self, problem: Problem) -> int:
         return problem["k"]
+
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        """Those of a diagonal."""
+        return min(*lines, *shape[-2:])
+
+    def called_on(self, spelling: str, rows: list[Array]) -> tuple[list[Array], tuple[int, ...]]:
+        a, b = rows[0], rows[1] if spelling == "linear" else rows[1].T
+        a, b = (a[None], b[None]) if spelling == "bmm" else (a, b)
+        return [a, b], (*a.shape[:-1], len(rows[0]))
+
+    def row_sums(self, result: Array, n: int) -> Array:
+        return result.reshape(result.shape[-2:]).diagonal()
 
     def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
         tensors, k = Tensors(problem, sides), problem["k"]
@@ -75,7 +95,7 @@ class Matmul(Product):
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
         kernel, found = side.kernel, super().alternatives(problem, side)
         out, splits = kernel.out_dtype, min(_SPLITS, problem["k"])
-        if out in (bf16, fp16) and kernel.hardware != "cpu" and kernel.reduce_dtype != out:
+        if out in (bf16, fp16) and kernel.device.gpu and kernel.reduce_dtype != out:
             flag = f"allow_{'bf16' if out == bf16 else 'fp16'}_reduced_precision_reduction"
             when = (
                 f"cuBLAS splits K, here in {splits}, and adds the parts in {out}, which "

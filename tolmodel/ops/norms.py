@@ -12,6 +12,7 @@ from tolmodel.formats import Format, fp32
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.layers.norms import Affine, Norm, drawn_affine, normalise
 from tolmodel.model.layers.outputs import Piece, runs
+from tolmodel.ops.base import register
 from tolmodel.ops.layer import RowLayer, read
 
 _VARIANCES = {"two_pass": "two_pass", "welford": "two_pass", "one_pass": "one_pass"}
@@ -21,9 +22,11 @@ def _variance(value: Any, argument: str) -> str:
     return values.choice(value, argument, _VARIANCES)
 
 
+@register
 class RmsNorm(RowLayer):
     name = "rms_norm"
     summary = "x over its root mean square, along rows of n"
+    irrational = True
     arguments = {**RowLayer.arguments, "eps": values.non_negative}
     operand_names: ClassVar[tuple[str, ...]] = ("x", "weight")
     centred: ClassVar[bool] = False
@@ -88,6 +91,7 @@ class RmsNorm(RowLayer):
         return not self.centred and len(problem.inputs) > 1 and runs(problem)[0].narrow_allowance
 
 
+@register
 class LayerNorm(RmsNorm):
     name = "layer_norm"
     summary = "x less its mean, over its standard deviation, along rows of n"

@@ -12,10 +12,11 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, fp32, tf32
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
-from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.reduction import Reduction
 from tolmodel.ops.sum import AlongAxis
-from tolmodel.platforms.hardware import GPUS
+from tolmodel.platforms.hardware import GPUS, has_tf32
+from tolmodel.platforms.libraries import TF32_BY_DEFAULT
 
 
 def _operand_formats(value: Any, argument: str) -> Format | tuple[Format, ...]:
@@ -35,6 +36,9 @@ WITH_BIAS: dict[str, Parser] = TWO_OPERANDS | {"bias": _as_bias}
 
 
 class Product(Reduction):
+    meanings = Reduction.meanings | {"k": "products in each result", "bias": "added to each result"}
+    operand_count = 2
+
     def operands_and_bias(
         self, stated: Mapping[str, Any]
     ) -> tuple[tuple[Format, ...], tuple[Input, ...], Input | None]:
@@ -63,7 +67,9 @@ class Product(Reduction):
         return Side(kernel, problem.dtypes, bias_after_cast=ways * biased, maybe_tf32=maybe_tf32)
 
     def allows_tf32(self, problem: Problem, kernel: Kernel) -> bool:
-        return False
+        single = problem.dtypes == (fp32, fp32) and kernel.accum_dtype == fp32
+        by_default = kernel.torch_allowance and self.name in TF32_BY_DEFAULT
+        return by_default and single and has_tf32(kernel.hardware)
 
     def on_matrix_units(self, problem: Problem, side: Side) -> bool:
         return any(plan and plan[0].core for plan in side.plans(self.length(problem)))
@@ -83,11 +89,7 @@ class Product(Reduction):
         kernel = side.kernel
         if not self.on_matrix_units(problem, side):
             found = super().alternatives(problem, side)
-            if (
-                problem.dtypes == (fp32, fp32)
-                and kernel.hardware != "cpu"
-                and not kernel.input_precision
-            ):
+            if problem.dtypes == (fp32, fp32) and kernel.device.gpu and not kernel.input_precision:
                 when = "it runs as TF32, as Triton's tl.dot does by default"
                 found.append(Alternative(when, {"input_precision": tf32}))
             return found
@@ -107,9 +109,9 @@ class Product(Reduction):
         return layout.broadcast(layout.native(bias), shape)
 
 
+@register
 class Dot(Product, AlongAxis):
     name = "dot"
     summary = "a sum of n products"
     arguments = {**AlongAxis.arguments, **TWO_OPERANDS}
     del arguments["bias_after_cast"]
-    operand_count = 2

@@ -22,7 +22,7 @@ from tolmodel.model.quantized.blocks import OUTER_SHARE, largest_of, outer_maxim
 from tolmodel.model.quantized.quantizing import ARITHMETIC, SharedScale, WorstOfSeveral
 from tolmodel.model.stochastic.casting import FAULT_SAMPLES
 from tolmodel.model.sums.random_sums import check_range
-from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 
 # Fused and unfused RMS norms differ by under one float32 ULP on average, and by up to about four.
 _DEFAULT_ULPS = 4.0
@@ -57,6 +57,7 @@ SCALE_ARGUMENTS: dict[str, Parser] = {
     "scaling": partial(values.choice, choices=_SCALINGS),
     "scale_rule": partial(values.choice, choices={name: name for name in _RULES}),
 }
+SCALE_MEANINGS = {"scaling": "what shares a float32 scale", "scale_rule": "how a scale is chosen"}
 
 
 def with_scales(dtype: Format, stated: Mapping[str, Any], default: str) -> Scaled:
@@ -105,10 +106,17 @@ def unquantized_values(given: Given) -> Array:
     return as_float64(given.array)
 
 
+@register
 class Quantize(Op):
     name = "quantize"
     aliases = ("quantise",)
     summary = "float32 values rounded to scaled fp8, mxfp8, mxfp4 or nvfp4, and read back"
+    meanings = (
+        ROUNDED_TO
+        | SCALE_MEANINGS
+        | {"n": "the length of a row", "ulps": "how far two kernels' inputs differ"}
+    )
+    rounds_input = returns_codes = True
     arguments = {
         **COMMON_ARGUMENTS,
         **SCALE_ARGUMENTS,

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
-from tolmodel.formats import fp32
+from tolmodel.formats import Array, fp32
 from tolmodel.model.analysis import Alternative, Analysis
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.sums.base import Sums
@@ -20,7 +21,7 @@ from tolmodel.model.sums.comparison import Comparison, Side, compare, merged
 from tolmodel.model.sums.derivation import derivation, stall_warning
 from tolmodel.model.sums.faults import fault_distributions
 from tolmodel.model.sums.random_sums import RandomSums, check_range
-from tolmodel.ops.base import NOTHING_TO_COMPARE, Op
+from tolmodel.ops.base import NOTHING_TO_COMPARE, Lines, Op
 
 # Sums of one length, and the share of the compared elements that they stand for.
 Part = tuple[Sums, float]
@@ -38,6 +39,15 @@ _GIVEN = (
 class Reduction(Op):
     """An op describes its lengths and what surrounds the sum; the engine does the rest."""
 
+    meanings: ClassVar[dict[str, str]] = {
+        "n": "terms in each result",
+        "dim": "the axis that is reduced",
+    }
+    only_adds = True
+    operand_count = 1
+    # Whether `probe` can call a kernel of this op.
+    probed = True
+
     @abstractmethod
     def length(self, problem: Problem) -> int:
         """The most terms that one result adds."""
@@ -45,6 +55,20 @@ class Reduction(Op):
     @abstractmethod
     def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
         """The sums of the test's own tensors, longest first."""
+
+    def terms(self, problem: Problem) -> int:
+        return self.length(problem)
+
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        return max(lines)
+
+    def called_on(self, spelling: str, rows: list[Array]) -> tuple[list[Array], tuple[int, ...]]:
+        """A kernel's arguments for these rows of each operand, and the shape of its result."""
+        return rows, rows[0].shape[:1]
+
+    def row_sums(self, result: Array, n: int) -> Array:
+        """Each row's sum, read from that result."""
+        return result
 
     def lengths(self, problem: Problem) -> Mapping[int, float]:
         """The lengths of the compared sums, longest first, with their shares."""
@@ -56,7 +80,9 @@ class Reduction(Op):
         return float(np.average(magnitudes, weights=shares))
 
     def side(self, problem: Problem, kernel: Kernel) -> Side:
-        return Side(kernel, problem.dtypes)
+        return Side(
+            kernel, problem.dtypes, self.divisor(problem), any_length=self.running or self.sparse
+        )
 
     def assumptions(self, problem: Problem, side: Side) -> list[str]:
         return [_GIVEN if problem.has_tensors else _INDEPENDENT]

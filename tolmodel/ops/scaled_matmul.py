@@ -28,6 +28,7 @@ from tolmodel.model.quantized.quantizing import (
 from tolmodel.model.quantized.scaled_sums import MeasuredSums, ScaledSide, ScaledSums, SimulatedSums
 from tolmodel.model.sums.comparison import Comparison, Side
 from tolmodel.ops import quantize
+from tolmodel.ops.base import register
 from tolmodel.ops.matmul import Matmul, _as_rows
 from tolmodel.ops.reduction import Part
 
@@ -50,8 +51,10 @@ def _formats(problem: Problem) -> list[Scaled]:
     return [as_scaled(fmt) for fmt in problem.dtypes] * scaled
 
 
+@register
 class ScaledMatmul(Matmul):
     arguments = {**Matmul.arguments, **quantize.SCALE_ARGUMENTS, "dtype": _operand_formats}
+    meanings = Matmul.meanings | quantize.SCALE_MEANINGS
 
     def describe(self, stated: dict[str, Any]) -> Problem:
         problem = super().describe(stated)

@@ -8,11 +8,11 @@ import numpy as np
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given, as_input
-from tolmodel.describe.kernel import REDUCTION_ARGUMENTS, Kernel
+from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64
 from tolmodel.model.sums.comparison import Side
-from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.reduction import Part, shorter_lengths
 from tolmodel.ops.sum import AlongAxis
 from tolmodel.ops.tensors import Tensors
@@ -29,9 +29,12 @@ def _as_index(value: Any, argument: str) -> Given:
     return index
 
 
+@register
 class IndexAdd(AlongAxis):
     name = "index_add"
     summary = "values added into zeros by index; n is the most that one element receives"
+    meanings = AlongAxis.meanings | {"n": "the largest fan-in", "index": "where each value goes"}
+    sparse = True
     arguments = (
         COMMON_ARGUMENTS
         | REDUCTION_ARGUMENTS
@@ -72,9 +75,6 @@ class IndexAdd(AlongAxis):
             )
         return array, as_float64(index.array)
 
-    def side(self, problem: Problem, kernel: Kernel) -> Side:
-        return Side(kernel, problem.dtypes, any_length=True)
-
     def lengths(self, problem: Problem) -> Mapping[int, float]:
         """Any share of the elements may have any fan-in, so each length counts in full."""
         return dict.fromkeys(shorter_lengths(problem["n"]), 1.0)
@@ -114,6 +114,7 @@ class IndexAdd(AlongAxis):
         return parts
 
 
+@register
 class ScatterAdd(IndexAdd):
     name = "scatter_add"
     summary = "the same, with an index for every value"

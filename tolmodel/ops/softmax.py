@@ -15,16 +15,19 @@ from tolmodel.model.analysis import Alternative
 from tolmodel.model.layers import softmax
 from tolmodel.model.layers.outputs import Piece, runs
 from tolmodel.model.layers.rows import Rows
+from tolmodel.ops.base import Lines, register
 from tolmodel.ops.layer import RowLayer
 
 
 def _narrow_on_cpu(problem: Problem) -> bool:
-    return runs(problem)[0].narrow_allowance and problem.kernel.hardware in ("any", "cpu")
+    return runs(problem)[0].narrow_allowance and problem.kernel.device.cpu
 
 
+@register
 class Softmax(RowLayer):
     name = "softmax"
     summary = "exp(x) over its sum, along rows of n"
+    irrational = True
     outputs = staticmethod(softmax.softmax)
 
     def describe(self, stated: dict[str, Any]) -> Problem:
@@ -68,18 +71,22 @@ class Softmax(RowLayer):
         return found + super().alternatives(problem)
 
 
+@register
 class LogSoftmax(Softmax):
     name = "log_softmax"
     summary = "x less the logarithm of the sum of exp(x), along rows of n"
+    irrational = False
     outputs = staticmethod(softmax.log_softmax)
 
     def allowance(self, problem: Problem) -> str | None:
         return "a row's total and its logarithm, on a CPU," if _narrow_on_cpu(problem) else None
 
 
+@register
 class LogSumExp(Softmax):
     name = "logsumexp"
     summary = "the logarithm of the sum of exp(x), for rows of n"
+    irrational = False
     outputs = staticmethod(softmax.logsumexp)
 
     def results(self, given: Given, n: int) -> int:
@@ -87,6 +94,9 @@ class LogSumExp(Softmax):
 
     def rows(self, problem: Problem) -> int:
         return problem.numel
+
+    def independent(self, problem: Problem, shape: tuple[int, ...], lines: Lines) -> float:
+        return 1.0
 
     def unmasked(self, rows: Rows) -> Rows:
         # Such a row gives -inf exactly. So does a lone zero give zero.

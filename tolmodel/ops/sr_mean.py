@@ -25,7 +25,7 @@ from tolmodel.model.stochastic.draw_mean import (
 )
 from tolmodel.model.stochastic.faults import draw_faults
 from tolmodel.model.stochastic.grid_positions import Cells, place
-from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, source
 
 _MEAN_ARGUMENTS = ("accum_dtype", "order", "out_dtype")
@@ -36,9 +36,11 @@ _STALL = 0.25
 _INTEGRAL_ALLOWANCE = 1.25
 
 
+@register
 class SrMean(RoundingOp):
     name = "sr_mean"
     summary = "the mean of n stochastic roundings of each value to dtype"
+    exact_rate = True
     arguments = (
         COMMON_ARGUMENTS
         | {"n": values.size, "random_bits": as_random_bits}
@@ -59,6 +61,18 @@ class SrMean(RoundingOp):
             # The same test run again: "any order" would bury the draws under a sequential bias.
             problem = replace(problem, reference=replace(problem.reference, kernel=problem.kernel))
         return problem
+
+    def atol_alone(self, problem: Problem, atol: float, rtol: float) -> float | None:
+        formats = [f for k in averaging_kernels(problem) for f in (k.accum_dtype, k.out_dtype)]
+        normal = max(fmt.smallest_normal for fmt in (problem.dtype, *formats))
+        return None if problem.inputs else round_up(atol + rtol * normal)
+
+    def remedy(self, problem: Problem, atol: float, rtol: float) -> str | None:
+        test = {name: value for name, value in problem.stated.items() if name not in ("op", "n")}
+        try:
+            return f"take n={draws_needed(**test, atol=atol, rtol=rtol):,} draws"
+        except ValueError:  # No number of draws is enough.
+            return None
 
     def analyse(self, problem: Problem) -> Analysis:
         dist = mean_of_draws(problem, _cells(problem))

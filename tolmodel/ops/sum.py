@@ -2,29 +2,25 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS, Kernel
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Format
+from tolmodel.formats import Array, Format
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
-from tolmodel.ops.base import COMMON_ARGUMENTS
+from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.reduction import Part, Reduction
 from tolmodel.ops.tensors import Tensors
-
-# torch splits a whole-tensor sum among threads above this size (at::internal::GRAIN_SIZE).
-_GRAIN_SIZE = 32768
+from tolmodel.platforms.libraries import GRAIN_SIZE
 
 
 class AlongAxis(Reduction):
     """An op that runs along one axis of length n."""
 
     arguments = COMMON_ARGUMENTS | REDUCTION_ARGUMENTS | {"n": values.size, "dim": layout.as_dims}
-    operand_count = 1
 
     def describe(self, stated: dict[str, Any]) -> Problem:
         dtypes, inputs = self.operands(stated, self.operand_count)
@@ -65,14 +61,15 @@ class AlongAxis(Reduction):
         return [(survey.sums(tensors.shifts), 1.0)]
 
 
+@register
 class Sum(AlongAxis):
     name = "sum"
     summary = "a sum of n terms"
 
     def side(self, problem: Problem, kernel: Kernel) -> Side:
         narrow = not kernel.out_dtype.holds(kernel.accum_dtype)
-        on_cpu = kernel.hardware in ("any", "cpu")
-        threaded = kernel.torch_allowance and on_cpu and narrow and problem["n"] > _GRAIN_SIZE
+        on_cpu = kernel.device.cpu
+        threaded = kernel.torch_allowance and on_cpu and narrow and problem["n"] > GRAIN_SIZE
         return Side(kernel, problem.dtypes, thread_partials=threaded)
 
     def assumptions(self, problem: Problem, side: Side) -> list[str]:
@@ -90,9 +87,18 @@ class Sum(AlongAxis):
         return [wide] * side.thread_partials + super().alternatives(problem, side)
 
 
+@register
 class Mean(AlongAxis):
     name = "mean"
     summary = "a sum of n terms, divided by n"
+    only_adds = False
 
-    def side(self, problem: Problem, kernel: Kernel) -> Side:
-        return replace(super().side(problem, kernel), divisor=problem["n"])
+    def divisor(self, problem: Problem) -> int:
+        return problem["n"]
+
+    def row_sums(self, result: Array, n: int) -> Array:
+        if n & (n - 1):
+            raise ValueError(
+                f"probe needs a power of two for a mean, to undo its division; got {n}"
+            )
+        return result * n

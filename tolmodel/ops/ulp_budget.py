@@ -11,14 +11,19 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, ulp
 from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution, Step
 from tolmodel.model.errors.distributions import SampledErrors
-from tolmodel.ops.base import COMMON_ARGUMENTS, Op
+from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 
 _SAMPLES = 2**14
 
 
+@register
 class UlpBudget(Op):
     name = "ulp"
     summary = "a stated budget: atol = ulps * ulp(scale), rtol = ulps * eps"
+    meanings = ROUNDED_TO | {
+        "ulps": "the stated budget of steps",
+        "scale": "the magnitude at which atol's steps are measured",
+    }
     arguments = {name: COMMON_ARGUMENTS[name] for name in ("dtype", "numel", "flake_rate")} | {
         "ulps": values.non_negative,
         "scale": values.non_negative,
@@ -35,6 +40,13 @@ class UlpBudget(Op):
         inputs = (normal(0, scale or 1.0),)
         parameters = {"ulps": ulps, "scale": scale}
         return self.problem(stated, (dtype,), inputs, parameters, out_dtype=dtype)
+
+    def atol_alone(self, problem: Problem, atol: float, rtol: float) -> float:
+        """The budget is of steps at the larger of scale and |expected|: a maximum already."""
+        return atol
+
+    def setting(self, problem: Problem) -> str:
+        return f"{problem.dtype} results within {problem['ulps']:g} ULP"
 
     def analyse(self, problem: Problem) -> Analysis:
         fmt, ulps, scale = problem.dtype, problem["ulps"], problem["scale"]

@@ -3,42 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tolmodel import ops
 from tolmodel.describe.inputs import Constant
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Analysis
-from tolmodel.ops import OPS
 from tolmodel.report.code import keywords
 
-# Sizes, which tensors supply, and then options, which they do not.
-_SIZES = {
-    "k": "products in each result",
-    "m": "rows of the result",
-    "batch": "matrices",
-    "world_size": "ranks",
-    "in_channels": "input channels",
-    "kernel_size": "the window",
-    "seq_len": "keys for each query",
-    "head_dim": "the length of a query",
-}
-_OPTIONS = {
-    "random_bits": "random bits for each rounding",
-    "ulps": "the stated budget of steps",
-    "scale": "the magnitude at which atol's steps are measured",
-    "dim": "the axis that is reduced",
-    "groups": "groups of channels",
-    "scaling": "what shares a float32 scale",
-    "bias": "added to each result",
-    "stride": "the window's step",
-    "padding": "zeros around the input",
-    "dilation": "the gap within the window",
-    "index": "where each value goes",
-    "eps": "added under the root",
-    "variance": "how the variance is computed",
-    "causal": "whether a query sees only the keys up to its own",
-    "style": "math keeps the weights wide; flash rounds them to the input format",
-    "scale_rule": "how a scale is chosen",
-}
 _ROUNDINGS = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
 _ORDERS = {
     "any": "terms are added in any order that does not look at the values",
@@ -49,9 +20,9 @@ _ORDERS = {
 
 def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
     """`argument=value` and its meaning, for each argument that the op takes; then the op's own."""
-    op = OPS.get(problem.op)
-    taken = op.arguments if op else ("inputs", "numel", "reference", "flake_rate")
-    from_tensors = {"n", "dtype", "numel", "inputs", *_SIZES} if problem.has_tensors else ()
+    op = ops.of(problem)
+    taken = op.arguments or ("inputs", "numel", "reference", "flake_rate")
+    from_tensors = {"dtype", "numel", "inputs", *op.size_names} if problem.has_tensors else ()
     entries = []
     for name, value, meaning in _arguments(problem):
         if name in taken:
@@ -65,7 +36,7 @@ def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
 
 def _subject(problem: Problem) -> str:
     """The op, its format and its sizes, as a noun phrase."""
-    sizes = {k: v for k, v in problem.parameters if k == "n" or k in _SIZES}
+    sizes = {k: v for k, v in problem.parameters if k in ops.of(problem).size_names}
     shown = ", ".join(f"{name}={_plain(value)}" for name, value in sizes.items() if value)
     formats = " and ".join(dict.fromkeys(map(str, problem.dtypes)))
     return f"{formats} {problem.stated.get('op', problem.op)}{shown and f' ({shown})'}"
@@ -73,9 +44,8 @@ def _subject(problem: Problem) -> str:
 
 def setting(problem: Problem) -> str:
     """The subject, its inputs and its reference."""
-    if problem.op == "ulp":
-        return f"{problem.dtype} results within {problem['ulps']:g} ULP"
-    return f"{_subject(problem)} on {inputs(problem)}, against {reference(problem)}"
+    usual = f"{_subject(problem)} on {inputs(problem)}, against {reference(problem)}"
+    return ops.of(problem).setting(problem) or usual
 
 
 def inputs(problem: Problem) -> str:
@@ -104,14 +74,12 @@ def reference(problem: Problem) -> str:
 
 
 def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
-    kernel = problem.kernel
-    yield "dtype", " and ".join(dict.fromkeys(map(str, problem.dtypes))), _dtype_meaning(problem)
+    kernel, meanings = problem.kernel, ops.of(problem).meanings
+    formats = " and ".join(dict.fromkeys(map(str, problem.dtypes)))
+    yield "dtype", formats, meanings.get("dtype", "the format of the inputs")
     for name, value in problem.parameters:
         if value is not None and (name != "dim" or problem.has_tensors):
-            meaning = _n_meaning(problem.op) if name == "n" else (_SIZES | _OPTIONS).get(name, "")
-            if (problem.op, name) == ("attention", "scale"):
-                meaning = "multiplies the scores"
-            yield name, _plain(value), meaning
+            yield name, _plain(value), meanings.get(name, "")
     yield "inputs", ", ".join(map(repr, problem.inputs)) or "any", _inputs_meaning(problem)
 
     yield "accum_dtype", kernel.accum_dtype, "the format of the running sum"
@@ -142,21 +110,6 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
     yield "reference", shown, f"expected is {reference(problem)}"
     yield "numel", f"{problem.numel:,}", "elements compared in one run"
     yield "flake_rate", f"{problem.flake_rate:g}", "the accepted chance that a correct run fails"
-
-
-def _dtype_meaning(problem: Problem) -> str:
-    rounds = problem.op in ("cast", "sr_mean", "quantize", "ulp")
-    return "the format rounded to" if rounds else "the format of the inputs"
-
-
-def _n_meaning(op: str) -> str:
-    if op.endswith(("softmax", "logsumexp", "norm", "quantize")):
-        return "the length of a row"
-    return {
-        "sr_mean": "draws in each mean",
-        "matmul": "columns of the result",
-        "index_add": "the largest fan-in",
-    }.get(op, "terms in each result")
 
 
 def _inputs_meaning(problem: Problem) -> str:

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tolmodel import ops
 from tolmodel._version import __version__
 from tolmodel.describe.inputs import Distribution, Given
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import bf16
 from tolmodel.model.fit import compared_in
-from tolmodel.ops import OPS
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.report.layout import pair
 
@@ -19,9 +19,9 @@ VERSION = f"tolmodel {__version__}"
 
 def call(problem: Problem) -> str:
     """Needs only `import tolmodel`, and the test's own tensors where it names them."""
-    if problem.op in OPS:
+    if arguments := ops.of(problem).arguments:
         # One order however the call was written: what is computed, then how it is tested.
-        own = [name for name in OPS[problem.op].arguments if name not in COMMON_ARGUMENTS]
+        own = [name for name in arguments if name not in COMMON_ARGUMENTS]
         order = ["op", "dtype", *dict(problem.parameters), *own, *COMMON_ARGUMENTS, *problem.stated]
         stated = {name: problem.stated[name] for name in order if name in problem.stated}
         return f"tolmodel.recommend({keywords(stated)})"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tolmodel import ops
 from tolmodel._version import __version__
-from tolmodel.ops.sr_mean import draws_needed
 from tolmodel.report import code, faults
 from tolmodel.report.assumptions import assumptions, setting
 from tolmodel.report.layout import Page, Section, pair, share
@@ -131,11 +130,8 @@ class Audit:
             advice.append(f"The audited band is {given / ours:.3g} times as wide, on average.")
         if gained := [fault for fault in tol.caught if fault in self.missed]:
             advice.append(f"The recommended pair also catches {', '.join(gained)}.")
-        if self.flaky and tol.problem.op == "sr_mean":
-            test = {k: v for k, v in tol.problem.stated.items() if k not in ("op", "n")}
-            with suppress(ValueError):  # No number of draws is enough.
-                draws = draws_needed(**test, atol=self.atol, rtol=self.rtol)
-                advice.append(f"Or keep the audited pair, and take n={draws:,} draws.")
+        if self.flaky and (remedy := ops.of(tol.problem).remedy(tol.problem, self.atol, self.rtol)):
+            advice.append(f"Or keep the audited pair, and {remedy}.")
         return advice
 
     def __repr__(self) -> str:

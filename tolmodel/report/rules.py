@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tolmodel import ops
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import comparison_margin, round_up, rtol_floor, smallest_atol
 
@@ -42,15 +43,8 @@ class LargerOf:
 
 def larger_of(tol: Tolerance) -> LargerOf:
     problem, dist = tol.problem, tol.analysis.distribution
-    if problem.op == "ulp":
-        # ulps steps at the larger of scale and |expected|: the budget is a maximum already.
-        return LargerOf(*tol)
-    if problem.op in ("cast", "sr_mean") and not problem.inputs:
-        # rtol alone covers every normal value. Below them, the old band is at most this.
-        kernels = filter(None, (problem.kernel, problem.reference.kernel))
-        formats = [problem.dtype, *(f for k in kernels for f in (k.accum_dtype, k.out_dtype))]
-        normal = max(fmt.smallest_normal for fmt in formats) * (problem.op == "sr_mean")
-        return LargerOf(round_up(tol.atol + tol.rtol * normal), tol.rtol)
+    if (atol := ops.of(problem).atol_alone(problem, *tol)) is not None:
+        return LargerOf(atol, tol.rtol)
     converted = _converted(tol.atol, tol.rtol, dist.mean_magnitude)
     if not isinstance(dist, ScenarioMixture) or tol.analysis.pair or not dist.mean_magnitude:
         return converted

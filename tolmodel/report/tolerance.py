@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tolmodel import _issued
+from tolmodel import _issued, ops
 from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Analysis, Basis, ErrorDistribution, Step
@@ -107,8 +107,8 @@ class Tolerance:
         """Judge another pair on the same test."""
         atol, rtol = values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol")
         numel, chance = self.problem.numel, self.analysis.distribution.failure_rate(atol, rtol)
-        # The elements of sr_mean are independent. Others may share inputs, and a union bound holds.
-        exact = self.problem.op == "sr_mean"
+        # Elements may share inputs, and a union bound holds all the same.
+        exact = ops.of(self.problem).exact_rate
         rate = faults.any_of(chance, numel) if exact else min(1.0, numel * chance)
         if atol >= self.atol and rtol >= self.rtol:
             # A closed form can show more than the distribution, which errs on the high side.

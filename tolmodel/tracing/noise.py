@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tolmodel.formats import Format, fp64
+from tolmodel.platforms.hardware import HARDWARE
 
 # Temporaries of this many float64 values stay in a CPU's cache. A GPU wants more work per launch.
 _PIECE, _GPU_PIECE = 2**15, 2**22
@@ -28,8 +29,7 @@ class Noise:
     def __init__(self, seed: int, hardware: str, amplitude: float = 1.0) -> None:
         self.hardware, self._amplitude = hardware, amplitude
         self._rng = np.random.default_rng(seed)
-        # CUDA documents 2 ULP for exp, tanh and erf, where the CPU's library keeps within 1.
-        self.library_ulps = 1 if hardware == "cpu" else 2
+        self.library_ulps = HARDWARE[hardware].function_ulps
 
     def round(self, x: Tensor, fmt: Format, ulps: float = 1.0, below: float = 1e300) -> None:
         """Move each value by an error uniform over `ulps` steps of `fmt`, taken at most at `below`.

@@ -13,6 +13,7 @@ from torch import Tensor
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, fp32, tf32
 from tolmodel.model.sums.closed_form import SumTerms, adjusted, sum_terms
+from tolmodel.platforms.libraries import GRAIN_SIZE
 from tolmodel.tracing.graph import Node
 from tolmodel.tracing.noise import gain, pieces
 
@@ -37,8 +38,6 @@ MATRIX_PRODUCTS = {
 _ROWS, _LONG = 4, 128
 # Below this length, even a biased float32 sum (n * 2^-24) errs less than a 16-bit input does.
 _SHORT = 2**12
-# torch shares out a full sum of more terms than this among its threads.
-_GRAIN = 32768
 
 
 def terms_of(
@@ -121,7 +120,7 @@ def summed(at: Context, a: Arguments, out: Tensor) -> None:
             at, n if node.name == "trace" else min(n, 16) + n // 256, accum=node.narrow
         )
         add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
-    elif out.numel() == 1 and n > _GRAIN and node.name == "sum":
+    elif out.numel() == 1 and n > GRAIN_SIZE and node.name == "sum":
         # Each thread's partial sum is rounded; two threads are the worst case.
         variance = node.narrow.unit_roundoff**2 / 3
         add_sum_error(

@@ -17,7 +17,7 @@ from tolmodel.empirical.families.ordered import Ordered
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Operands, Runner
 from tolmodel.formats import Array, Format, as_float64, fp32, fp64, tf32
 from tolmodel.model.analysis import GAIN
-from tolmodel.platforms.hardware import TensorCore
+from tolmodel.platforms.units import TensorCore
 
 # Rough costs in seconds: a term in torch, in numpy's own types and in any other format, and one
 # pass of an emulation's Python loop.

@@ -17,7 +17,8 @@ from tolmodel.empirical.families.layers import Layer, Machine
 from tolmodel.empirical.family import BATCH_SECONDS, DRAW_SECONDS, Batch, Callback, Runner
 from tolmodel.formats import Array, fp32
 from tolmodel.ops.attention import batch_shape, head_of
-from tolmodel.platforms.hardware import TensorCore, tensor_core
+from tolmodel.platforms.hardware import tensor_core
+from tolmodel.platforms.units import TensorCore
 
 # Products that an emulation holds at once.
 _PIECE = 2**21

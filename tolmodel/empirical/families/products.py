@@ -11,7 +11,8 @@ from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
 from tolmodel.empirical.families.sums import Rows
 from tolmodel.empirical.family import Operands, Runner
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.platforms.hardware import TensorCore, tensor_core
+from tolmodel.platforms.hardware import tensor_core
+from tolmodel.platforms.units import TensorCore
 
 
 class Product(Accumulation):

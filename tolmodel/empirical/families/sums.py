@@ -16,10 +16,9 @@ from tolmodel.empirical.arithmetic import Terms, cast, products, two_sum
 from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
 from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, fp64
-from tolmodel.platforms.hardware import TensorCore
+from tolmodel.platforms.libraries import GRAIN_SIZE
+from tolmodel.platforms.units import TensorCore
 
-# torch shares a whole-tensor reduction among its threads from this many elements up.
-_GRAIN_SIZE = 32768
 _Indices = NDArray[np.int64]
 
 
@@ -98,7 +97,7 @@ class Sum(Rows):
             f"{name}(x, 0)": lambda x: op(x.T.contiguous(), 0),
         }
         # A shorter whole tensor takes the path of one row; a longer one may round partial sums.
-        if self.kernel.torch_allowance and (self.length >= _GRAIN_SIZE or self.outputs == 1):
+        if self.kernel.torch_allowance and (self.length >= GRAIN_SIZE or self.outputs == 1):
             ops[f"{name}(x)"] = lambda x: torch.stack([op(row) for row in x])
         return ops
 

@@ -158,7 +158,7 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
         # Truncation shrinks all scores alike, which matters only by how they differ.
         each += cut * (2 * relative * (row.gap - rows.sum(row.p * row.gap))) ** 2
     each += of_total * scores + of_squares * queries.squares
-    if style != "math" and run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
+    if style != "math" and run.narrow_allowance and run.kernel.device.cpu:
         each += _FAST_EXP**2 / 2
 
     # Where scores err by 1 or more, a key can overtake the first: its p grows by exp(reach).

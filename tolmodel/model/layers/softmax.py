@@ -12,9 +12,8 @@ from tolmodel.model.layers.inner_sums import Transform, row_sum
 from tolmodel.model.layers.outputs import Outputs
 from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step, within
 from tolmodel.model.layers.rows import Rows
+from tolmodel.platforms.libraries import GRAIN_SIZE
 
-# torch splits a whole-tensor sum among threads above this size (at::internal::GRAIN_SIZE).
-_GRAIN_SIZE = 32768
 # exp(-gap) is zero in float64 from here on.
 _UNDERFLOW = 750.0
 # Entries this far below the maximum are masks, such as -1e4 or -1e9, rather than data.
@@ -114,7 +113,7 @@ def softmax(rows: Rows, run: Run) -> Outputs:
             within(run.accum.unit_roundoff * p * (row.total > 1)) + run.last(p)
         ),
     }
-    if run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
+    if run.narrow_allowance and run.kernel.device.cpu:
         out = run.kernel.out_dtype
         step = Step(
             f"may store exp(x - max) in {out}, as torch's does on a CPU along an inner axis",
@@ -149,7 +148,7 @@ def log_softmax(rows: Rows, run: Run) -> Outputs:
         subtraction + run.last(np.minimum(np.abs(value), log / run.accum.unit_roundoff))
     )
     held = {("the sum of the exponentials", run.accum): row.total}
-    if run.narrow_allowance and run.kernel.hardware in ("any", "cpu"):
+    if run.narrow_allowance and run.kernel.device.cpu:
         out = run.kernel.out_dtype
         step = Step(
             f"may store the total and its logarithm in {out}, as torch's does on a CPU",
@@ -185,7 +184,7 @@ def logsumexp(rows: Rows, run: Run) -> Outputs:
         out = run.kernel.out_dtype
         terms = row.p * np.expm1(np.minimum(half_step(row.gap, out), row.gap / 2))
         terms += half_step(row.weights, out) / row.total * (row.gap > 0)
-        moved = rows.sum(terms) + out.unit_roundoff * (rows.n > _GRAIN_SIZE)
+        moved = rows.sum(terms) + out.unit_roundoff * (rows.n > GRAIN_SIZE)
         step = Step(
             f"may store every intermediate in {out}, as torch's does",
             "u * E|x - max| + u for the terms, u for their total, ulp(log(total)) / 2",

@@ -11,11 +11,7 @@ import numpy as np
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked
 from tolmodel.formats import Array, Format, fp32
-
-# torch's CPU sum is a cascade of four levels. The first three add runs of at least this length.
-_CASCADE_RUN = 16
-# A row may be dealt to four unrolled sums, each with 4 to 16 vector lanes; these add in sequence.
-_UNROLLED, _FEWEST_LANES, _MOST_LANES = 4, 4, 16
+from tolmodel.platforms.libraries import CASCADE_RUN, FEWEST_LANES, MOST_LANES, UNROLLED
 
 
 def mean_rounding(kernel: Kernel, n: int, largest: Array, step: Array) -> Array:
@@ -61,13 +57,13 @@ def _cascade(n: int, term: Array, grain: Array, fmt: Format) -> Array:
     """torch's CPU sum, along any axis and on any number of threads."""
 
     def run(size: int) -> int:
-        return max(_CASCADE_RUN, 2 ** ((size - 1).bit_length() // 4))
+        return max(CASCADE_RUN, 2 ** ((size - 1).bit_length() // 4))
 
     # Threads cut a vectorised row to any size. The last level is longest just before runs double.
-    vectorised = -(-n // (_UNROLLED * _FEWEST_LANES))
-    sizes = {n, -(-n // _UNROLLED), vectorised, min(vectorised, run(vectorised) ** 4 // 2)}
+    vectorised = -(-n // (UNROLLED * FEWEST_LANES))
+    sizes = {n, -(-n // UNROLLED), vectorised, min(vectorised, run(vectorised) ** 4 // 2)}
     levels = np.maximum.reduce([_nested([run(s)] * 3, s, term, grain, fmt) for s in sizes])
-    merges = [_run(k, term * (n / k), grain, fmt) for k in (_UNROLLED, _MOST_LANES)]
+    merges = [_run(k, term * (n / k), grain, fmt) for k in (UNROLLED, MOST_LANES)]
     merges += [_rounding(min(n, k) * term, grain, fmt) for k in (run(n) ** 2, run(n) ** 3, n)]
     return levels + sum(merges) / n
 

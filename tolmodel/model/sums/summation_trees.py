@@ -8,7 +8,8 @@ from itertools import pairwise
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked, Order
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.platforms.hardware import GPUS, PROMOTION_INTERVAL, TensorCore, tensor_core
+from tolmodel.platforms.hardware import GPUS, tensor_core
+from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
 
 # A level with more groups than this is averaged over them; otherwise each group is followed.
 MOST_GROUPS = 16
