@@ -30,8 +30,8 @@ _HOMES = {
     "normal": "tolmodel.describe.inputs",
     "probe": "tolmodel.api",
     "recommend": "tolmodel.api",
-    "recommend_for": "tolmodel.api",
-    "register_rule": "tolmodel.api",
+    "recommend_for": "tolmodel.tracing.api",
+    "register_rule": "tolmodel.tracing.api",
     "tf32": "tolmodel.formats",
     "ulp": "tolmodel.formats",
     "ulp_distance": "tolmodel.formats",
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
     from tolmodel.api import audit as audit
     from tolmodel.api import probe as probe
     from tolmodel.api import recommend as recommend
-    from tolmodel.api import recommend_for as recommend_for
-    from tolmodel.api import register_rule as register_rule
     from tolmodel.api import verify as verify
     from tolmodel.checks.assertion import assert_close as assert_close
     from tolmodel.checks.diagnosis import Diagnosis as Diagnosis
@@ -67,6 +65,8 @@ if TYPE_CHECKING:
     from tolmodel.ops.sr_mean import draws_needed as draws_needed
     from tolmodel.report.judgement import Audit as Audit
     from tolmodel.report.tolerance import Tolerance as Tolerance
+    from tolmodel.tracing.api import recommend_for as recommend_for
+    from tolmodel.tracing.api import register_rule as register_rule
 else:
     __all__ = ["__version__", "plot", *_HOMES]
 

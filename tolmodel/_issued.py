@@ -1,21 +1,16 @@
 """Which Tolerance a pair of floats came from. For the pytest plugin, so nothing heavy loads."""
 
-from __future__ import annotations
-
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import Any
 from weakref import WeakValueDictionary
 
-if TYPE_CHECKING:
-    from tolmodel.report.tolerance import Tolerance
-
 # By the identity of the floats, which `**tol` passes on: an equal literal is not a Tolerance's.
-alive: WeakValueDictionary[int, Tolerance] = WeakValueDictionary()
+alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
 # `f(**recommend(...))` drops its Tolerance before f runs, so during a test the plugin keeps one.
-latest: deque[Tolerance] = deque(maxlen=0)
+latest: deque[Any] = deque(maxlen=0)
 
 
-def own(tol: Tolerance, rtol: float) -> float:
+def own(tol: Any, rtol: float) -> float:
     """A copy of rtol that leads back to `tol` for as long as that lives."""
     copy = float.fromhex(float(rtol).hex())
     alive[id(copy)] = tol
@@ -23,6 +18,6 @@ def own(tol: Tolerance, rtol: float) -> float:
     return copy
 
 
-def source(atol: object, rtol: object) -> Tolerance | None:
+def source(atol: object, rtol: object) -> Any:
     tol = alive.get(id(rtol))
     return tol if tol is not None and tol.rtol is rtol and tol.atol is atol else None

@@ -10,11 +10,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tolmodel import ops
 from tolmodel.checks.tensor_audit import audit_tensor
 from tolmodel.describe import values
-from tolmodel.describe.kernel import as_hardware, as_reference
 from tolmodel.describe.orders import Blocked
-from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
-from tolmodel.empirical import require_torch
-from tolmodel.errors import ToleranceWarning
+from tolmodel.errors import ToleranceWarning, require_torch
 from tolmodel.report.judgement import Audit
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import Verification
@@ -109,86 +106,6 @@ def recommend(op: str, dtype: object = None, **description: Unpack[_Description]
     for warning in tol.warnings:
         warnings.warn(warning, ToleranceWarning, stacklevel=2)
     return tol
-
-
-def recommend_for(
-    fn: Callable[..., Any],
-    *args: Any,
-    reference: object = "kernel",
-    flake_rate: float = DEFAULT_FLAKE_RATE,
-    fused: bool = False,
-    gradients: bool = False,
-    grad_outputs: Any = None,
-    hardware: str = "any",
-    kwargs: Mapping[str, Any] | None = None,
-) -> Any:
-    """A `Tolerance` for each output of any torch function, in the outputs' own structure.
-
-    Outputs that are not floating-point tensors get None. Each pair keeps `flake_rate` by itself.
-
-        tol = recommend_for(lambda x, w: F.gelu(x @ w), x, w)
-        torch.testing.assert_close(my_kernel(x, w), F.gelu(x @ w), **tol)
-
-    Args:
-        fn: The plain reference code, a function or a module; never the kernel under test.
-        args, kwargs: Its arguments, in the dtypes under test. They are only read.
-        reference: What `expected` is: "kernel" (another correct implementation), "exact",
-            "rounded", or a dtype to run `fn` in.
-        fused: Cover only kernels that keep float32 inside. By default the pair also covers those
-            that round after each op, as eager torch does.
-        gradients: Return `.outputs` and `.gradients`: a pair for each argument, and for a module's
-            parameters by name. If some arguments require a gradient, only those get one.
-        grad_outputs: The gradient that arrives at each output: standard normal by default, and 1
-            for a scalar. The result's `.grad_outputs` holds those used.
-        hardware: "cpu", "a100", "h100", ... or "any", for the sums and products inside.
-
-    Raises:
-        NotImplementedError: The rounding of an op is not known; see `register_rule`.
-        NoUsefulTolerance: Overflow or NaN leaves no finite pair.
-    """
-    if not callable(fn):
-        raise TypeError(f"fn must be a torch function or module; got {fn!r:.60}")
-    if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs must be a dict of fn's keyword arguments; got {kwargs!r:.60}")
-    options = {
-        "fused": values.flag(fused, "fused"),
-        "gradients": values.flag(gradients, "gradients") or grad_outputs is not None,
-        "hardware": as_hardware(hardware, "hardware"),
-        "reference": as_reference(reference, "reference"),
-        "flake_rate": values.flake_rate(flake_rate),
-    }
-    if isinstance(options["reference"], dict) or options["reference"] == "unquantized":
-        raise ValueError(
-            f"reference must be 'kernel', 'exact', 'rounded' or a dtype here; got {reference!r:.60}"
-        )
-    usual = recommend_for.__kwdefaults__ or {}
-    stated = {name: value for name, value in options.items() if value != usual[name]}
-    stated |= {"kwargs": ...} if kwargs else {}
-    stated |= {} if grad_outputs is None else {"grad_outputs": ...}
-    require_torch("recommend_for")
-    from tolmodel.tracing import program, recommendation
-
-    traced = program.Program.of(fn, args, kwargs or {}, bool(options["gradients"]), grad_outputs)
-    answer, found = recommendation.recommend(traced, options, stated)
-    for warning in found:
-        warnings.warn(warning, ToleranceWarning, stacklevel=2)
-    return answer
-
-
-def register_rule(op: object, rule: Callable[..., Any] | str | float) -> None:
-    """Tell `recommend_for` how an op rounds.
-
-        register_rule(torch.ops.mylib.swiglu, lambda x, y: F.silu(x) * y)
-
-    Args:
-        op: One of `torch.ops`, a `torch.library.custom_op`, or a name such as "mylib::swiglu".
-        rule: The same op in plain torch, which is followed in its place. Or, for an op that also
-            runs in float64: "exact", "rounded" (once, to nearest), or its further error in ULPs.
-    """
-    require_torch("register_rule")
-    from tolmodel.tracing import rules
-
-    rules.register(op, rule)
 
 
 def audit(

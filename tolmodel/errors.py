@@ -1,6 +1,7 @@
 """What tolmodel raises and warns, and the wording that its errors share."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
 
 
@@ -22,3 +23,12 @@ def suggestion(given: object, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(given).lower(), choices, n=1, cutoff=0.5)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Choices: {', '.join(choices)}."
+
+
+def require_torch(purpose: str) -> None:
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} runs torch kernels. Run `pip install torch` (the extra tolmodel[torch])"
+        ) from error

@@ -18,6 +18,8 @@ jobs:
         python: ["3.10", "3.13"]
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # A test loads pickles that the first release wrote.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

@@ -14,6 +14,7 @@ from tolmodel.empirical import emulation, tensor_core
 from tolmodel.empirical.arithmetic import exact_sum, products
 from tolmodel.formats import as_format
 from tolmodel.platforms import hardware
+from tolmodel.platforms.units import PROMOTION_INTERVAL
 
 E4M3 = as_format("e4m3")
 
@@ -125,7 +126,7 @@ def test_a_matrix_unit_is_bit_exact(gpu, fmt):
             total = rounded(aligned, core.stored, core.rounding)
         return total
 
-    interval = hardware.PROMOTION_INTERVAL if fmt == E4M3 else 150
+    interval = PROMOTION_INTERVAL if fmt == E4M3 else 150
     expected = [oracle(list(map(unit, runs(row, interval))), "sequential", fp32) for row in a * b]
     assert tensor_core.reduce(a * b, Kernel(fp32, fp32, fp32), core).tolist() == expected
 

@@ -135,7 +135,7 @@ def test_the_findings_give_a_pair_that_the_kernel_passes():
         (lambda x: x.amax(-1), {}, "does not compute"),
         (torch.sum, {"op": "summ"}, "Did you mean 'sum'"),
         (torch.sum, {"n": 2}, "from 4 to"),
-        (torch.mean, {"op": "mean", "n": 100}, "power of two"),
+        (lambda x: x.mean(-1), {"op": "mean", "n": 100}, "power of two"),
         (torch.dot, {"op": "dot"}, r"shape \(64, 1024\).*it raised: 1D tensors"),
         (lambda a, b: (a * b).sum(-1), {"op": "dot"}, "rounds each product"),
     ],

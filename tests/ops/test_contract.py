@@ -34,7 +34,7 @@ def small(op, **changes):
     if op == "matmul":
         del sizes["n"]
     dtype = "mxfp8" if op == "quantize" else "bf16"
-    return recommend(op, dtype, **sizes, **{"numel": 4096, **changes})
+    return recommend(op, dtype, **sizes | {"numel": 4096, **changes})
 
 
 def band(tol):
@@ -55,6 +55,22 @@ def test_a_stricter_promise_never_narrows_the_band(op):
     loose, usual = small(op, flake_rate=1e-2), small(op)
     # Three digits, and a search that stops within a percent of the best.
     assert band(loose) <= 1.02 * band(usual) <= 1.02**2 * band(small(op, numel=10**9))
+
+
+@pytest.mark.parametrize("op", [name for name in NAMES if name != "ulp"])
+@pytest.mark.parametrize("more", [{}, {"reference": "exact"}])
+def test_the_audit_passes_our_pair_and_not_a_third_of_it(op, more):
+    tol = small(op, **more)
+    assert not tol.audit(**tol).flaky
+    assert tol.audit(atol=tol.atol / 3, rtol=tol.rtol / 3).flaky
+
+
+@pytest.mark.parametrize("op", [name for name in NAMES if name != "ulp"])
+def test_real_errors_nearly_reach_the_band(op):
+    # Too many ranks to start, so they are emulated; and one attention, not the worst of two.
+    known = {x: v for x, v in dict(world_size=20, style="math").items() if x in OPS[op].arguments}
+    tol = small(op, reference="exact", flake_rate=0.01, **known)
+    assert 0.5 < tolmodel.verify(tol, trials=3, devices="cpu").devices["cpu"].used < 1.25
 
 
 @pytest.mark.parametrize("op", DEGREES)

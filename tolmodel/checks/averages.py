@@ -16,6 +16,7 @@ from tolmodel.checks import tails
 from tolmodel.checks.dependence import TIES, Dependence
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, fp32
+from tolmodel.model.allowances import AVERAGES_MARGIN, MOST_GROUPS
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.stochastic.binomial import MeanOfDraws
 from tolmodel.model.stochastic.casting import CastErrors, chance_error
@@ -28,10 +29,6 @@ SHARE = 0.05
 _EVENTS = 13
 # With fewer elements no limit is below the band.
 FEWEST = 16
-# The distributions are calibrated in their tails, so a limit must not close in on their mean. With
-# this margin and at most this many groups, the correct kernels of benchmarks.assertion use about
-# half of any limit that relies on independence.
-_MARGIN, _MOST_GROUPS = 1.25, 256
 
 
 @dataclass(frozen=True)
@@ -132,7 +129,7 @@ def _of_scenarios(
     rate: float,
 ) -> list[Average]:
     casts = _Casts(problem, dist.actual, dist.expected)
-    groups = min(dependence.groups, _MOST_GROUPS)
+    groups = min(dependence.groups, MOST_GROUPS)
     before = _before(dist, casts.format, casts.finer, groups, rate, problem.numel)
     before = _Before(before.size * growth, before.rms * growth, before.signed * growth)
     tie_chance = float(np.average(dist.tie_chance + 0 * dist.weight, weights=dist.weight))
@@ -165,10 +162,10 @@ def _before(
     if groups == 1:
         return _Before(size, math.sqrt(square), size)
     error, mean = (one.without_beyond(rate / max(numel, 1)) for one in (error, mean))
-    size = min(size, _MARGIN * error.chernoff(rate, groups))
-    square = min(square, _MARGIN**2 * error.chernoff(rate, groups, 2))
+    size = min(size, AVERAGES_MARGIN * error.chernoff(rate, groups))
+    square = min(square, AVERAGES_MARGIN**2 * error.chernoff(rate, groups, 2))
     signed = mean.chernoff(rate, groups) + error.chernoff(rate, groups, signs="+-")
-    return _Before(size, math.sqrt(square), min(size, _MARGIN * signed))
+    return _Before(size, math.sqrt(square), min(size, AVERAGES_MARGIN * signed))
 
 
 def _measured(

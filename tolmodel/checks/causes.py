@@ -12,12 +12,13 @@ from tolmodel.checks.averages import FEWEST
 from tolmodel.checks.dependence import typical_values
 from tolmodel.checks.inspection import Inspection
 from tolmodel.formats import Array, bf16, fp32, tf32
+from tolmodel.model.errors.one_rounding import BINADE_MEAN
 from tolmodel.report.layout import pair, share
 
 # Causes that blame the test, or nothing in particular.
 UNDER_ONE_ULP, DESCRIPTION, OUTLIER = "tolerance_under_one_ulp", "description", "outlier"
 # The RMS relative error of rounding to nearest, in units of u, for a log-uniform significand.
-_ROUNDING = math.sqrt(1 / (8 * math.log(2)))
+_ROUNDING = math.sqrt(BINADE_MEAN / 3)
 # Order alone, with a float32 accumulator, flips far fewer narrow results than this.
 RARE_FLIPS = 1 / 16
 # A measured size fits a predicted one within this factor.

@@ -13,7 +13,7 @@ from tolmodel.checks.causes import Finding
 from tolmodel.checks.inspection import Inspection
 from tolmodel.describe import values
 from tolmodel.formats import array_format
-from tolmodel.report.layout import Page, Section
+from tolmodel.report.layout import Page, Paged, Section, finite
 from tolmodel.report.tolerance import Tolerance
 
 Verdict = Literal["noise", "suspect", "unclear"]
@@ -28,17 +28,16 @@ _MARGINAL = 2.0
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnosis:
+class Diagnosis(Paged):
     """A `verdict`, and the `findings` behind it, likeliest first."""
 
     verdict: Verdict
     findings: tuple[Finding, ...]
-    _page: Page = field(compare=False)
+    _shown: Page = field(compare=False)
     _figures: Mapping[str, Any] = field(compare=False)
 
-    def explain(self) -> str:
-        """The verdict, the findings, and the measurements beside the model's limits."""
-        return self._page.text()
+    def _page(self) -> Page:
+        return self._shown
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in `explain()`, ready for JSON."""
@@ -50,9 +49,6 @@ class Diagnosis:
 
     def __str__(self) -> str:
         return self.explain()
-
-    def _repr_html_(self) -> str:
-        return self._page.html()
 
 
 def diagnose(actual: Any, expected: Any, tol: Any) -> Diagnosis:
@@ -117,8 +113,6 @@ def _stated(limits: Any, actual: Any) -> Tolerance:
 
 
 def _figures(seen: Inspection) -> dict[str, Any]:
-    def number(value: float) -> float | None:
-        return float(value) if math.isfinite(value) else None
 
     worst = seen.scan.worst
     return {
@@ -130,11 +124,11 @@ def _figures(seen: Inspection) -> dict[str, Any]:
         "worst": worst
         and {
             "index": list(worst.index),
-            "actual": number(worst.actual),
-            "expected": number(worst.expected),
+            "actual": finite(worst.actual),
+            "expected": finite(worst.expected),
         },
         "averages": {
-            one.name: {"value": number(one.value), "limit": number(one.limit), "unit": one.unit}
+            one.name: {"value": finite(one.value), "limit": finite(one.limit), "unit": one.unit}
             for one in seen.averages
         },
         "warnings": list(seen.warnings),

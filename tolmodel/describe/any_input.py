@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
 
 from tolmodel.describe.inputs import Distribution
 from tolmodel.formats import Array, Format
@@ -19,13 +20,9 @@ class Loguniform(Distribution):
     high: float
 
     def at_score(self, z: ArrayLike) -> Array:
-        from scipy.special import ndtr
-
         return self.low * (self.high / self.low) ** ndtr(z)
 
     def score(self, x: ArrayLike) -> Array:
-        from scipy.special import ndtri
-
         inside = np.clip(np.asarray(x, np.float64), self.low, self.high)
         return ndtri(np.log2(inside / self.low) / np.log2(self.high / self.low))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
 
 from tolmodel.describe import values
 from tolmodel.formats import Array, Format, array_format, as_bytes, check_dense
@@ -42,6 +43,11 @@ class Distribution(ABC):
     def sample(self, shape: int | tuple[int, ...], rng: np.random.Generator) -> Array:
         return self.at_score(rng.standard_normal(shape))
 
+    def beyond(self, size: Any) -> Array:
+        """P(|x| > size)."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.minimum(ndtr(-self.score(size)) + ndtr(self.score(np.negative(size))), 1)
+
 
 @dataclass(frozen=True, repr=False)
 class Normal(Distribution):
@@ -61,13 +67,9 @@ class Uniform(Distribution):
     high: float
 
     def at_score(self, z: ArrayLike) -> Array:
-        from scipy.special import ndtr
-
         return self.low + (self.high - self.low) * ndtr(z)
 
     def score(self, x: ArrayLike) -> Array:
-        from scipy.special import ndtri
-
         return ndtri(np.clip((np.asarray(x, np.float64) - self.low) / (self.high - self.low), 0, 1))
 
     def sample(self, shape: int | tuple[int, ...], rng: np.random.Generator) -> Array:

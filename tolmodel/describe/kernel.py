@@ -41,12 +41,22 @@ class Kernel:
     def device(self) -> Hardware:
         return HARDWARE[self.hardware]
 
+    def in_order(self, order: Order = "sequential") -> "Kernel":
+        """One kernel of this description: with `order`, unless its own is known."""
+        return replace(self, order=order) if self.order == "any" else self
+
     def narrow_accumulator(self, dtype: Format) -> "Kernel":
-        """The usual fault: a loop that adds in the inputs' format, or under fp8 in the output's."""
+        """The fault of adding in the inputs' format, or under fp8 in the output's."""
         fmt = dtype if dtype.precision >= 8 else self.out_dtype
-        order = "sequential" if self.order == "any" else self.order
-        plain = replace(self, hardware="cpu", torch_allowance=False)
-        return replace(plain, accum_dtype=fmt, reduce_dtype=fmt, order=order)
+        loop = replace(self.in_order(), hardware="cpu", torch_allowance=False)
+        return replace(loop, accum_dtype=fmt, reduce_dtype=fmt)
+
+    def to_nearest(self) -> "Kernel":
+        """The fault of rounding to nearest where it should be stochastic."""
+        modes: dict[str, Any] = {
+            x: "nearest" for x, mode in vars(self).items() if mode == "stochastic"
+        }
+        return replace(self, **modes)
 
 
 ReferenceKind = Literal["kernel", "exact", "rounded", "dtype", "other", "unquantized"]

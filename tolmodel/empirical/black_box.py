@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from tolmodel.describe.kernel import value_format
-from tolmodel.empirical import require_torch
+from tolmodel.errors import require_torch
 from tolmodel.formats import Array, Format, array_format, as_float64, fp32, tf32
 from tolmodel.ops import OPS
 from tolmodel.ops.reduction import Reduction

@@ -31,6 +31,8 @@ _PIECE = 2**16
 
 Operands = tuple[Array, ...]
 Callback = Callable[..., Any]
+# By the name of an op.
+FAMILIES: dict[str, type["Family"]] = {}
 
 
 class CannotRun(Exception):
@@ -78,6 +80,9 @@ class Family(ABC):
     ops: ClassVar[tuple[str, ...]]
     # Whether elements share no inputs, so that one batch can hold many trials.
     independent = False
+
+    def __init_subclass__(cls) -> None:
+        FAMILIES.update(dict.fromkeys(vars(cls).get("ops", ()), cls))
 
     def __init__(self, problem: Problem, device: Device, resources: ExitStack) -> None:
         self.problem, self.kernel = problem, problem.kernel

@@ -21,7 +21,7 @@ from tolmodel.empirical.black_box import BlackBox
 from tolmodel.formats import Format, Rounding, bf16, fp16, fp32, fp64, tf32
 from tolmodel.platforms.hardware import GPUS, tensor_core
 from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
-from tolmodel.report.layout import Page, Section
+from tolmodel.report.layout import Page, Paged, Section
 
 # The positions of +M, -M and t.
 Triple = tuple[int, int, int]
@@ -32,7 +32,7 @@ _REPEATS = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Probe(Mapping[str, Any]):
+class Probe(Mapping[str, Any], Paged):
     """Keyword arguments for `recommend`, and the evidence for each.
 
     `precision` is the accumulator's significant bits; `tensor_core` is set for a fused unit.
@@ -55,12 +55,6 @@ class Probe(Mapping[str, Any]):
     def __repr__(self) -> str:
         shown = {key: str(x) if isinstance(x, Format) else x for key, x in self.items()}
         return f"Probe({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
-
-    def explain(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
 
     def _page(self) -> Page:
         lead = "These hold for this size, layout and thread count: a kernel may choose by them."

@@ -23,11 +23,12 @@ RANK_SECONDS = 0.03
 _TIMEOUT = timedelta(seconds=60)
 
 
-def collective(op: str, mine: torch.Tensor) -> torch.Tensor:
-    """The whole reduced tensor, from this rank's one-dimensional share. `mine` is overwritten."""
-    if op == "all_reduce":
-        dist.all_reduce(mine)
-        return mine
+def _all_reduce(mine: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(mine)
+    return mine
+
+
+def _reduce_scatter(mine: torch.Tensor) -> torch.Tensor:
     size = dist.get_world_size()
     padded = torch.nn.functional.pad(mine, (0, -len(mine) % size))
     shards = list(torch.empty_like(padded).view(size, -1))
@@ -39,6 +40,10 @@ def collective(op: str, mine: torch.Tensor) -> torch.Tensor:
     return torch.cat(shards)[: len(mine)]
 
 
+# Each gives the whole reduced tensor from this rank's one-dimensional share, which it overwrites.
+COLLECTIVES = {"all_reduce": _all_reduce, "reduce_scatter": _reduce_scatter}
+
+
 def in_group(op: str, rows: torch.Tensor) -> torch.Tensor:
     """The collective in the current group, where every rank holds the same (elements, ranks)."""
     first = rows.clone()
@@ -47,7 +52,7 @@ def in_group(op: str, rows: torch.Tensor) -> torch.Tensor:
     dist.all_reduce(differs)
     if differs:
         raise ValueError("every rank must call verify with the same tolerance, inputs and seed")
-    return collective(op, rows[:, dist.get_rank()].clone().contiguous())
+    return COLLECTIVES[op](rows[:, dist.get_rank()].clone().contiguous())
 
 
 class LocalRanks(ExitStack):
@@ -91,7 +96,7 @@ class LocalRanks(ExitStack):
 def _rank(rank: int, op: str, size: int, folder: Path) -> None:
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timeout=_TIMEOUT, world_size=size, rank=rank)
-    result = collective(op, torch.load(folder / f"rank{rank}", weights_only=True))
+    result = COLLECTIVES[op](torch.load(folder / f"rank{rank}", weights_only=True))
     if rank == 0:
         torch.save(result, folder / "result")
     dist.barrier()

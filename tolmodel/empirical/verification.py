@@ -1,7 +1,7 @@
 """Running a tolerance's comparison, and its planted faults, on each device."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -13,8 +13,8 @@ from tolmodel.describe.problem import Problem
 from tolmodel.empirical.devices import ACCELERATORS, Device, as_device
 from tolmodel.empirical.families import FAMILIES
 from tolmodel.empirical.family import Callback, CannotRun, Family, Runner
-from tolmodel.empirical.trials import Tally, affordable, comparisons, plan
-from tolmodel.formats import fp64
+from tolmodel.empirical.trials import Plan, Tally, affordable, comparisons, plan
+from tolmodel.formats import Array, fp64
 from tolmodel.platforms.hardware import GPUS
 from tolmodel.report.faults import CAUGHT, any_of
 from tolmodel.report.tolerance import Tolerance
@@ -41,8 +41,6 @@ class Request:
 
 def run(request: Request, devices: Iterable[object] | None) -> Verification:
     problem = request.tol.problem
-    if problem.op not in FAMILIES:
-        raise ValueError(f"verify has no kernels for op {problem.op!r}")
     results, skipped = {}, {}
     for device in map(as_device, ("cpu", *ACCELERATORS, "any") if devices is None else devices):
         with ExitStack() as resources, np.errstate(all="ignore"):
@@ -90,18 +88,34 @@ def _unsuited(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def _planned(request: Request, family: Family) -> tuple[list[Runner], list[Runner], Plan]:
+    """The kernels, the references, and the sizes of their trials."""
+    kernels = family.kernels() if request.kernel is None else [family.callers(request.kernel)]
+    if not family.device.is_cpu and all(runner.emulated for runner in kernels):
+        raise CannotRun("torch has no kernel of this description; its emulation runs on the CPU")
+    sides = affordable(kernels, _SECONDS), affordable(family.references(), _SECONDS)
+    # The caller's kernel sees one trial at a time, as it would in the test.
+    merge = request.kernel is None
+    return *sides, plan(family, *sides, _SECONDS, request.trials, request.elements, merge)
+
+
+def errors(request: Request, device: object) -> Iterator[tuple[Array, Array]]:
+    """`expected` and the error in every comparison of one device, of which `run` keeps a sample."""
+    with ExitStack() as resources, np.errstate(all="ignore"):
+        try:
+            family = _family(request, as_device(device), resources)
+            rng = np.random.default_rng(request.seed)
+            for comparison in comparisons(family, *_planned(request, family), rng):
+                yield comparison.expected, comparison.error
+        except CannotRun as reason:
+            raise ValueError(f"no kernel could be run: {reason}") from None
+
+
 def _on_device(request: Request, family: Family) -> DeviceResult:
     name = family.device.name
     # Every device sees the same draws, so that a difference between two is not one of seeds.
     rng, fault_rng = np.random.default_rng(request.seed).spawn(2)
-    kernels = family.kernels() if request.kernel is None else [family.callers(request.kernel)]
-    if not family.device.is_cpu and all(runner.emulated for runner in kernels):
-        raise CannotRun("torch has no kernel of this description; its emulation runs on the CPU")
-    kernels, references = affordable(kernels, _SECONDS), affordable(family.references(), _SECONDS)
-    # The caller's kernel sees one trial at a time, as it would in the test.
-    merge = request.kernel is None
-    sizes = plan(family, kernels, references, _SECONDS, request.trials, request.elements, merge)
-
+    kernels, references, sizes = _planned(request, family)
     tally, planned = Tally(request.atol, request.rtol), sizes.trials * sizes.elements
     ran: dict[str, bool] = {}
     compared_with: dict[str, None] = {}

@@ -8,6 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
 Rounding = Literal["nearest", "stochastic", "truncate"]
+ROUNDING_WORDS = {
+    "nearest": "to nearest",
+    "stochastic": "stochastically",
+    "truncate": "toward zero",
+}
 
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 

@@ -10,13 +10,12 @@ import numpy as np
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Format, bf16, fp16
+from tolmodel.model.allowances import ATOL_SURCHARGE, sampled_share
 from tolmodel.model.analysis import Analysis, ErrorDistribution, Step
 from tolmodel.model.errors.distributions import ScenarioMixture
 
-# Where they serve about equally, rtol is preferred: atol's share of the band counts this much more.
-_ATOL_PENALTY = 1.04
 # The answer has three digits, so neither search needs to do better than this.
-_PRECISION = 2e-3
+PRECISION = 2e-3
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _GOLDEN_STEPS = 9
 # Only a true result of zero asks for more, and what is left of that is float64's own noise.
@@ -58,22 +57,13 @@ def comparison_margin(problem: Problem) -> float:
     return (1 + fmt.unit_roundoff) ** 4 if fmt is not None and fmt in (bf16, fp16) else 1.0
 
 
-def sampled_share(dist: ScenarioMixture, rate: float) -> float:
-    """The share of a rate to aim at, where it is read from a few thousand scenarios.
-
-    Their estimate is good to about 5% of its logarithm (`python -m benchmarks.sampling`): a factor
-    of 4 at 1e-12. Of what this leaves, `assert_close` spends 5% of the rate on its averages.
-    A sparse tail is read less well beyond 1e-6: 16 times less at 1e-12 (`benchmarks.far_tail`).
-    """
-    return min(rate**0.05, 0.75) * (min(rate / 1e-6, 1) ** 0.2 if dist.sparse_tail else 1)
-
-
 def fit(problem: Problem, analysis: Analysis) -> Fit:
     """The pair for an analysed problem, with the steps that lead to it."""
     if analysis.pair is not None:
         return Fit(*analysis.pair, steps=())
     dist, sampled = analysis.distribution, isinstance(analysis.distribution, ScenarioMixture)
-    share = sampled_share(dist, problem.element_rate) if isinstance(dist, ScenarioMixture) else 1.0
+    few = isinstance(dist, ScenarioMixture) and dist.sparse_tail
+    share = sampled_share(problem.element_rate, few_roundings=few) if sampled else 1.0
     rate = problem.element_rate * share
     floor, floor_name = rtol_floor(problem)
     atol, rtol = narrowest_pair(dist, rate, floor)
@@ -97,7 +87,7 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
     margin = comparison_margin(problem)
     if margin > 1:
         # One step at rtol = eps is a power of two, and those survive the comparison's roundings.
-        relative = rtol > floor or atol > _PRECISION * rtol * dist.mean_magnitude
+        relative = rtol > floor or atol > PRECISION * rtol * dist.mean_magnitude
         atol, rtol = atol * margin, rtol * margin if relative else rtol
         steps.append(
             Step(
@@ -119,10 +109,7 @@ def _check_by_hand(dist: ScenarioMixture, atol: float, rtol: float) -> list[Step
         return []
     bias = (abs(one.error.bias) + one.error.bias_radius) * dist.unit
     allowed, casts = atol + rtol * size, [cast for cast in (dist.actual, dist.expected) if cast]
-    last = sum(
-        float(cast.format.spacing(size)) / (2 if cast.rounding == "nearest" else 1)
-        for cast in casts
-    )
+    last = sum(float(cast.format.spacing(size)) * cast.ulps for cast in casts)
     formula = (
         f"at |expected| = {size:.3g} the pair allows {allowed:.3g}; there the deviation is "
         f"{deviation:.2g}, the bias at most {bias:.2g}, and the last roundings at most {last:.2g}"
@@ -136,12 +123,12 @@ def narrowest_pair(dist: ErrorDistribution, rate: float, floor: float) -> tuple[
     """The (atol, rtol >= floor) of least mean band whose failure rate is at most `rate`."""
     magnitude = dist.mean_magnitude
     if isinstance(dist, ScenarioMixture):
-        dist, dropped = dist.without_negligible(rate * _PRECISION)
+        dist, dropped = dist.without_negligible(rate * PRECISION)
         rate -= dropped
     atol, rtol = _least_band(dist, rate, floor)
     # Beside huge results, such as a finite mask's, an atol looks small that swamps all the others.
     # So where rtol can do nearly all of its work for the same mean band, it does.
-    moved, rest = rtol + atol / (magnitude or math.inf), atol * (_ATOL_PENALTY - 1)
+    moved, rest = rtol + atol / (magnitude or math.inf), atol * ATOL_SURCHARGE
     if rtol < moved < _ABSURD_RTOL and dist.failure_rate(rest, moved) <= rate:
         return smallest_atol(dist, rate, moved, guess=rest), moved
     return atol, rtol
@@ -150,11 +137,11 @@ def narrowest_pair(dist: ErrorDistribution, rate: float, floor: float) -> tuple[
 def _least_band(dist: ErrorDistribution, rate: float, floor: float) -> tuple[float, float]:
     magnitude = dist.mean_magnitude
     at_floor = smallest_atol(dist, rate, floor, guess=floor * magnitude or 1.0)
-    if at_floor <= _PRECISION * floor * magnitude or not magnitude:
+    if at_floor <= PRECISION * floor * magnitude or not magnitude:
         return at_floor, floor
 
     def cost(pair: tuple[float, float]) -> float:
-        return _ATOL_PENALTY * pair[0] + pair[1] * magnitude
+        return (1 + ATOL_SURCHARGE) * pair[0] + pair[1] * magnitude
 
     # No rtol beyond `widest` can do better. Where a few results are thousands of times the mean,
     # the best one lies at the very start of that range, so the search closes in.
@@ -186,7 +173,7 @@ def _search(
             nearest = min(atols, key=lambda tried: abs(tried - rtol))
             guess = min(atols[nearest] or at_floor, high * dist.mean_magnitude)
             atols[rtol] = smallest_atol(dist, rate, rtol, guess=guess)
-        return _ATOL_PENALTY * atols[rtol] + rtol * dist.mean_magnitude
+        return (1 + ATOL_SURCHARGE) * atols[rtol] + rtol * dist.mean_magnitude
 
     left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
     for _ in range(_GOLDEN_STEPS):
@@ -238,7 +225,7 @@ def _smallest(failure_rate: Callable[[float], float], rate: float, guess: float)
             raise NoUsefulTolerance("no finite pair covers the error: it overflows or is NaN")
     # The Illinois method, which keeps the bracket and so copes with steps in the rate.
     moved = 0
-    while high - low > _PRECISION * high and at_high < -0.02 and high > 1e-300:
+    while high - low > PRECISION * high and at_high < -0.02 and high > 1e-300:
         share = min(max(at_low / (at_low - at_high), 0.02), 0.98)
         middle = low + share * (high - low)
         if not low < middle < high:

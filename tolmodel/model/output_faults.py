@@ -2,16 +2,32 @@
 
 import numpy as np
 
-from tolmodel.formats import Array, Format, fp32
+from tolmodel.formats import Array, Format, Rounding
 from tolmodel.model.analysis import GAIN
 from tolmodel.model.errors.distributions import SampledErrors
 
 
 def output_faults(
-    weight: Array, exact: Array, out: Format, reference: Format | None
+    exact: Array,
+    expected: Array,
+    out: Format,
+    rounding: Rounding = "nearest",
+    weight: Array | None = None,
+    *,
+    casts: bool = True,
 ) -> dict[str, SampledErrors]:
-    expected = reference.round(exact) if reference else exact
-    results = {"zeros": np.zeros_like(exact), "gain": out.round(exact * GAIN)}
-    if out.precision < fp32.precision:
-        results["truncation"] = out.round(exact, "truncate")
-    return {name: SampledErrors(weight, expected, x - expected) for name, x in results.items()}
+    """Zeros, a gain, and the wrong modes of the last rounding, if the kernel `casts` at all."""
+    rng, weight = np.random.default_rng(0), np.ones(len(exact)) if weight is None else weight
+    faults: dict[str, tuple[float, Rounding]] = {"zeros": (0, rounding), "gain": (GAIN, rounding)}
+    if casts and rounding != "truncate":
+        faults["truncation"] = 1, "truncate"
+    if casts and rounding == "stochastic":
+        faults["nearest"] = 1, "nearest"
+    return {
+        name: SampledErrors(
+            weight / weight.sum(),
+            expected,
+            out.round(np.clip(gain * exact, -out.max, out.max), mode, rng) - expected,
+        )
+        for name, (gain, mode) in faults.items()
+    }

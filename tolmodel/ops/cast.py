@@ -13,9 +13,10 @@ from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution, Step
+from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.fit import comparison_margin, round_up
+from tolmodel.model.output_faults import output_faults
 from tolmodel.model.stochastic.casting import (
     ASSERTION_MARGIN,
     FAULT_SAMPLES,
@@ -170,15 +171,7 @@ def _worst_case(
 
 def _faults(
     cells: Cells, fmt: Format, rounding: Rounding, other: Rounding | None
-) -> dict[str, ErrorDistribution]:
+) -> dict[str, SampledErrors]:
     rng = np.random.default_rng(0)
     x = cells.sample(FAULT_SAMPLES, rng)
-    expected = x if other is None else fmt.round(x, other, rng)
-    outputs = {"zeros": 0 * x, "gain": fmt.round(GAIN * x, rounding, rng)}
-    if rounding != "truncate":
-        outputs["truncation"] = fmt.round(x, "truncate")
-    if rounding == "stochastic":
-        outputs["nearest"] = fmt.round(x)
-    return {
-        name: SampledErrors.even(actual - expected, expected) for name, actual in outputs.items()
-    }
+    return output_faults(x, x if other is None else fmt.round(x, other, rng), fmt, rounding)

@@ -13,6 +13,7 @@ from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
+from tolmodel.model.allowances import DRAWS_INTEGRAL
 from tolmodel.model.analysis import Alternative, Analysis, Step
 from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
 from tolmodel.model.stochastic.binomial import MeanOfDraws
@@ -31,9 +32,6 @@ from tolmodel.ops.cast import RoundingOp, as_random_bits, default_random_bits, s
 _MEAN_ARGUMENTS = ("accum_dtype", "order", "out_dtype")
 # A sum that can lose this share of its terms has begun to stall.
 _STALL = 0.25
-# The distribution's integral over the inputs was measured at most 17% short of a brute-force one,
-# for rates down to 1e-12. Aiming this much lower widens the pair by under 1%.
-_INTEGRAL_ALLOWANCE = 1.25
 
 
 @register
@@ -122,7 +120,7 @@ def draws_needed(dtype: object, *, atol: float, rtol: float, **description: Any)
             return False
         if problem.inputs:
             rate = mean_of_draws(problem, cells).failure_rate(atol, rtol)
-            return rate * _INTEGRAL_ALLOWANCE <= problem.element_rate
+            return rate * DRAWS_INTEGRAL <= problem.element_rate
         return worst_values(problem).pass_with(atol, rtol)
 
     # The mean's own rounding grows with n, so the answer is sought from below.
@@ -210,11 +208,11 @@ def _relative(dist: MeanOfDraws, error: Array) -> float:
 
 def _described(problem: Problem, analysis: Analysis) -> Fit:
     """The narrowest pair for the described inputs, and its steps."""
-    rate = problem.flake_rate / _INTEGRAL_ALLOWANCE
+    rate = problem.flake_rate / DRAWS_INTEGRAL
     found = fit(replace(problem, flake_rate=rate), analysis)
     allowance = Step(
         "Allow for integrating numerically over the inputs",
-        f"aim at {problem.flake_rate:g} / {_INTEGRAL_ALLOWANCE} = {rate:.3g}",
+        f"aim at {problem.flake_rate:g} / {DRAWS_INTEGRAL} = {rate:.3g}",
     )
     return replace(found, steps=(allowance, *found.steps))
 

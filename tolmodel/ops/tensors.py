@@ -8,6 +8,7 @@ from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, as_float64
+from tolmodel.model.numerics import power_below
 from tolmodel.model.sums.comparison import Side, view_pairs
 from tolmodel.model.sums.operand_shifts import OperandShifts
 from tolmodel.model.sums.row_features import Reader
@@ -24,7 +25,7 @@ class Tensors:
         formats = problem.dtypes * (len(self.given) // len(problem.dtypes))
         tops = [layout.largest_magnitude(*pair) for pair in zip(self.given, formats, strict=True)]
         # The ranks of a collective are one operand in several tensors.
-        self.units = [_power_below(max(tops[i::count])) for i in range(count)]
+        self.units = [power_below(max(tops[i::count])) for i in range(count)]
         self.unit = math.prod(self.units)
         if not 0 < self.unit < math.inf:
             raise ValueError("the products of these inputs are outside the range of float64")
@@ -52,7 +53,3 @@ class Tensors:
                 return terms((*rows, slice(start, stop))).reshape(-1, stop - start)
 
             yield read
-
-
-def _power_below(size: float) -> float:
-    return 2.0 ** max(math.frexp(size)[1] - 1, -1000)

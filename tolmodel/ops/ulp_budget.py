@@ -8,9 +8,10 @@ import numpy as np
 from tolmodel.describe import values
 from tolmodel.describe.inputs import normal
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, Format, ulp
-from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution, Step
+from tolmodel.formats import ulp
+from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.distributions import SampledErrors
+from tolmodel.model.output_faults import output_faults
 from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 
 _SAMPLES = 2**14
@@ -71,19 +72,7 @@ class UlpBudget(Op):
             SampledErrors.even(error, expected),
             "stated",
             steps,
-            partial(_faults, results, fmt),
+            partial(output_faults, results, expected, fmt),
             (f"Faults and audits take the results to be {problem.inputs[0]}.",),
             pair=(atol, rtol),
         )
-
-
-def _faults(results: Array, fmt: Format) -> dict[str, ErrorDistribution]:
-    expected = fmt.round(results)
-    outputs = {
-        "zeros": 0 * results,
-        "gain": fmt.round(np.clip(GAIN * results, -fmt.max, fmt.max)),
-        "truncation": fmt.round(results, "truncate"),
-    }
-    return {
-        name: SampledErrors.even(actual - expected, expected) for name, actual in outputs.items()
-    }

@@ -1,7 +1,6 @@
 """Real errors to draw, from the caller's tensors or from a run of correct kernels."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,12 @@ import numpy as np
 from tolmodel.checks.elements import as_array
 from tolmodel.describe import values
 from tolmodel.describe.layout import slabs
-from tolmodel.empirical import require_torch
+from tolmodel.errors import require_torch
 from tolmodel.formats import Array, as_float64
 from tolmodel.report.tolerance import Tolerance
 
 # Flat pieces of `expected` and of `actual - expected`.
 Pieces = Iterator[tuple[Array, Array]]
-# Estimated seconds of a run that the caller does not size, as for `verify`.
-_SECONDS = 2.0
 
 
 def used(tol: Tolerance, expected: Array, error: Array) -> Array:
@@ -64,23 +61,9 @@ def of_kernels(
     """Every comparison that `verify` would make on one device; its result keeps only a sample."""
     require_torch("plot.tail without tensors")
     from tolmodel.empirical import verification
-    from tolmodel.empirical.devices import as_device
-    from tolmodel.empirical.family import CannotRun
-    from tolmodel.empirical.trials import affordable, comparisons, plan
 
     trials = None if trials is None else values.size(trials, "trials")
     elements = None if elements is None else values.size(elements, "elements")
     seed = values.integer(seed or 0, "seed")
     request = verification.Request(tol, tol.atol, tol.rtol, seed, trials, elements, kernel)
-    if tol.problem.op not in verification.FAMILIES:
-        raise ValueError(f"there are no kernels for op {tol.problem.op!r}: give the tensors")
-    with ExitStack() as resources, np.errstate(all="ignore"):
-        try:
-            family = verification._family(request, as_device(device or "cpu"), resources)
-            kernels = family.kernels() if kernel is None else [family.callers(kernel)]
-            sides = affordable(kernels, _SECONDS), affordable(family.references(), _SECONDS)
-            sizes = plan(family, *sides, _SECONDS, trials, elements, merge=kernel is None)
-            for comparison in comparisons(family, *sides, sizes, np.random.default_rng(seed)):
-                yield comparison.expected, comparison.error
-        except CannotRun as reason:
-            raise ValueError(f"no kernel could be run: {reason}") from None
+    return verification.errors(request, device or "cpu")

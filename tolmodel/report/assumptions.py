@@ -7,10 +7,10 @@ from tolmodel import ops
 from tolmodel.describe.inputs import Constant
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
+from tolmodel.formats.format import ROUNDING_WORDS
 from tolmodel.model.analysis import Analysis
 from tolmodel.report.code import keywords
 
-_ROUNDINGS = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
 _ORDERS = {
     "any": "terms are added in any order that does not look at the values",
     "sequential": "terms are added one after another",
@@ -86,7 +86,7 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
     yield (
         "accum_rounding",
         kernel.accum_rounding,
-        (f"each addition rounds {_ROUNDINGS[kernel.accum_rounding]}"),
+        (f"each addition rounds {ROUNDING_WORDS[kernel.accum_rounding]}"),
     )
     if isinstance(kernel.order, Blocked):
         yield "order", kernel.order, f"runs of {kernel.order.size:,} in sequence, then their sums"
@@ -103,7 +103,7 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
     if kernel.fast_accum or problem.dtype.precision < 8:
         yield "fast_accum", kernel.fast_accum, "whether the fp8 unit keeps the whole running sum"
     yield "out_dtype", kernel.out_dtype, "the format of the result"
-    yield "rounding", kernel.rounding, f"the cast rounds {_ROUNDINGS[kernel.rounding]}"
+    yield "rounding", kernel.rounding, f"the cast rounds {ROUNDING_WORDS[kernel.rounding]}"
 
     kind = problem.reference.kind
     shown = {"dtype": problem.reference.format, "other": "dict(...)"}.get(kind, kind)

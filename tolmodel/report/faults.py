@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -38,22 +39,26 @@ def catch_rates(
     return {name: any_of(dist.failure_rate(atol, rtol), numel) for name, dist in faults.items()}
 
 
-def caught(rates: Mapping[str, float]) -> tuple[str, ...]:
-    return tuple(name for name, rate in rates.items() if rate >= CAUGHT)
+class Judged:
+    """Something with `catch_rates`: for each fault, the share of runs that fail."""
 
+    @property
+    def caught(self: Any) -> tuple[str, ...]:
+        """The faults that the pair rejects in at least 99% of runs."""
+        return tuple(name for name, rate in self.catch_rates.items() if rate >= CAUGHT)
 
-def missed(rates: Mapping[str, float]) -> tuple[str, ...]:
-    return tuple(name for name, rate in rates.items() if not rate >= CAUGHT)
+    @property
+    def missed(self: Any) -> tuple[str, ...]:
+        """The faults that it does not."""
+        return tuple(name for name in self.catch_rates if name not in self.caught)
 
 
 def section(rates: Mapping[str, float]) -> Section:
-    def entry(fault: str, verdict: str) -> tuple[str, str]:
-        return fault, f"{verdict}: {_MEANINGS.get(fault, fault.replace('_', ' '))}"
-
-    entries = [entry(fault, "caught") for fault in caught(rates)]
-    for fault in missed(rates):
-        sometimes = f" (fails only {share(rates[fault])} of runs)" * (rates[fault] > 1 - CAUGHT)
-        entries.append(entry(fault, f"missed{sometimes}"))
+    entries = []
+    for fault, rate in sorted(rates.items(), key=lambda item: item[1] < CAUGHT):
+        sometimes = f" (fails only {share(rate)} of runs)" * (rate > 1 - CAUGHT)
+        verdict = "caught" if rate >= CAUGHT else f"missed{sometimes}"
+        entries.append((fault, f"{verdict}: {_MEANINGS.get(fault, fault.replace('_', ' '))}"))
     return Section(f"Faults (caught: fails at least {CAUGHT:.0%} of runs)", entries)
 
 

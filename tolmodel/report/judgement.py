@@ -1,23 +1,21 @@
 """The verdict on a pair that somebody else chose."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar, cast
 
 from tolmodel import ops
 from tolmodel._version import __version__
 from tolmodel.report import code, faults
 from tolmodel.report.assumptions import assumptions, setting
-from tolmodel.report.layout import Page, Section, pair, share
+from tolmodel.report.layout import Page, Paged, Section, pair, share
+from tolmodel.report.solution import Solution
 
-if TYPE_CHECKING:
-    from tolmodel.report.tolerance import Tolerance
+_Ours = TypeVar("_Ours", bound=Solution)
 
 
 @dataclass(frozen=True, repr=False)
-class Audit:
+class Audit(faults.Judged, Paged, Generic[_Ours]):
     """How often a pair fails a correct kernel, and which faulty kernels it lets through.
 
     `catch_rates` is the share of runs that fail, for each fault. `flake_rate` is that of a correct
@@ -29,7 +27,7 @@ class Audit:
     catch_rates: Mapping[str, float] = field(hash=False)
     flake_rate: float | None = None
     exact: bool = False
-    recommended: Tolerance | None = None
+    recommended: _Ours | None = None
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
 
@@ -45,16 +43,6 @@ class Audit:
         """Not flaky; with no op, where that is unknown, no fault missed."""
         return not (self.missed if self.flaky is None else self.flaky)
 
-    @property
-    def caught(self) -> tuple[str, ...]:
-        """The faults that the pair rejects in at least 99% of runs."""
-        return faults.caught(self.catch_rates)
-
-    @property
-    def missed(self) -> tuple[str, ...]:
-        """The faults that it does not."""
-        return faults.missed(self.catch_rates)
-
     def summary(self) -> str:
         """The flake rate and the missed faults, in one line."""
         verdict = (
@@ -62,12 +50,8 @@ class Audit:
         )
         return "; ".join(filter(None, [verdict, self._gaps()]))
 
-    def explain(self) -> str:
-        """The verdict, the faults caught and missed, and what to use instead."""
-        return self._page().text()
-
     def markdown(self) -> str:
-        """The same, as a review comment."""
+        """The verdict, as a review comment."""
         return self._page().markdown()
 
     def to_dict(self) -> dict[str, Any]:
@@ -83,7 +67,7 @@ class Audit:
             "catch_rates": dict(self.catch_rates),
             "notes": list(self.notes),
             "advice": list(self.advice),
-            "recommended": self.recommended and self.recommended.to_dict(),
+            "recommended": self.recommended and cast(Any, self.recommended).to_dict(),
             "version": __version__,
         }
 
@@ -122,7 +106,7 @@ class Audit:
             ]
         return Page(headline, lead, sections)
 
-    def _advice(self, tol: Tolerance) -> list[str]:
+    def _advice(self, tol: Solution) -> list[str]:
         magnitude = tol.analysis.distribution.mean_magnitude
         given, ours = (atol + rtol * magnitude for atol, rtol in ((self.atol, self.rtol), tol))
         advice = [f"Recommended: {pair(*tol)}."]
@@ -140,5 +124,12 @@ class Audit:
     def __str__(self) -> str:
         return self.explain()
 
-    def _repr_html_(self) -> str:
-        return self._page().html()
+
+def judge(tol: _Ours, atol: float, rtol: float) -> Audit[_Ours]:
+    """Another pair on the test of `tol`. The rate comes from the error's distribution alone."""
+    numel, chance = tol.problem.numel, tol.analysis.distribution.failure_rate(atol, rtol)
+    # Elements may share inputs, and a union bound holds all the same.
+    exact = ops.of(tol.problem).exact_rate
+    rate = faults.any_of(chance, numel) if exact else min(1.0, numel * chance)
+    rates = faults.catch_rates(tol._faults, numel, atol, rtol)
+    return Audit(atol, rtol, rates, float(rate), exact, recommended=tol)

@@ -1,10 +1,8 @@
 """A pair's justification, from the very steps that computed it, at each length."""
 
-from __future__ import annotations
-
 import math
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tolmodel import ops
 from tolmodel._version import __version__
@@ -14,11 +12,9 @@ from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
 from tolmodel.report import code, faults
 from tolmodel.report.assumptions import assumptions, inputs, setting
 from tolmodel.report.defaults import library_defaults
-from tolmodel.report.judgement import Audit
-from tolmodel.report.layout import Page, Section, one_line, pair
-
-if TYPE_CHECKING:
-    from tolmodel.report.tolerance import Tolerance
+from tolmodel.report.judgement import Audit, judge
+from tolmodel.report.layout import Page, Section, finite, one_line, pair
+from tolmodel.report.solution import Solution
 
 _BASES = {
     "proved": "it follows from the assumptions by a bound or an exact distribution",
@@ -30,7 +26,7 @@ _BASES = {
 _KERNEL = ("accum_dtype=", "order=", "reduce_dtype=", "input_precision=", "out_dtype=", "rounding=")
 
 
-def page(tol: Tolerance) -> Page:
+def page(tol: Solution) -> Page:
     problem = tol.problem
     lead = [
         f"For {setting(problem)}.",
@@ -63,7 +59,7 @@ def page(tol: Tolerance) -> Page:
     )
 
 
-def paragraph(tol: Tolerance) -> str:
+def paragraph(tol: Solution) -> str:
     problem = tol.problem
     roles = dict(_roles(tol))
     kernel = [label for label, _ in assumptions(problem, tol.analysis) if label.startswith(_KERNEL)]
@@ -84,20 +80,20 @@ def paragraph(tol: Tolerance) -> str:
     return f"{wrapped}\nFrom {code.call(problem)} in {code.VERSION}"
 
 
-def comment(tol: Tolerance) -> str:
+def comment(tol: Solution) -> str:
     problem = tol.problem
     claim = f"flakes in at most {tol.flake_rate:g} of runs on {inputs(problem)}"
     claim = "a stated budget" if tol.basis == "stated" else claim
     return one_line(f"# {pair(*tol)}: {claim}; from {code.call(problem)} in {code.VERSION}")
 
 
-def record(tol: Tolerance) -> dict[str, Any]:
+def record(tol: Solution) -> dict[str, Any]:
     """Strict JSON: a number that is not finite is None."""
     problem = tol.problem
     return {
         **tol,
         "flake_rate": tol.flake_rate,
-        "crossover": _finite(tol.crossover),
+        "crossover": finite(tol.crossover),
         "basis": tol.basis,
         "op": problem.op,
         "dtype": str(problem.dtype) if problem.dtypes else None,
@@ -108,7 +104,7 @@ def record(tol: Tolerance) -> dict[str, Any]:
         "warnings": list(tol.warnings),
         "assumptions": [": ".join(filter(None, x)) for x in assumptions(problem, tol.analysis)],
         "steps": [{"title": step.title, "formula": step.formula} for step in tol.steps],
-        "figures": {name: _finite(value) for name, value in tol.analysis.figures.items()},
+        "figures": {name: finite(value) for name, value in tol.analysis.figures.items()},
         "alternatives": [
             {"when": other.when, "state": code.keywords(other.arguments), "atol": a, "rtol": r}
             for other, a, r, _ in _alternatives(tol)
@@ -128,7 +124,7 @@ def record(tol: Tolerance) -> dict[str, Any]:
     }
 
 
-def _promise(tol: Tolerance) -> str:
+def _promise(tol: Solution) -> str:
     if tol.basis == "stated":
         return "A kernel that keeps within the stated budget passes"
     numel, runs = tol.problem.numel, 1 / tol.flake_rate
@@ -139,7 +135,7 @@ def _promise(tol: Tolerance) -> str:
     )
 
 
-def _roles(tol: Tolerance) -> list[tuple[str, str]]:
+def _roles(tol: Solution) -> list[tuple[str, str]]:
     """Where each of the two comes from, and which carries the test where."""
     problem, (floor, floor_name) = tol.problem, rtol_floor(tol.problem)
     formats = (problem.kernel.out_dtype, *problem.dtypes)
@@ -163,7 +159,7 @@ def _roles(tol: Tolerance) -> list[tuple[str, str]]:
     return [*roles, ("basis", f"{tol.basis}: {_BASES[tol.basis]}")]
 
 
-def _alternatives(tol: Tolerance) -> list[tuple[Alternative, float, float, float]]:
+def _alternatives(tol: Solution) -> list[tuple[Alternative, float, float, float]]:
     """Each related description's pair, and its mean band over this one's."""
     magnitude = tol.analysis.distribution.mean_magnitude
     band, solved = tol.atol + tol.rtol * magnitude, []
@@ -183,14 +179,10 @@ def _gain(ratio: float) -> str:
     return f", a band {max(ratio, 1 / ratio):.3g}x {'wider' if ratio > 1 else 'narrower'}"
 
 
-def _libraries(tol: Tolerance) -> dict[str, Audit]:
+def _libraries(tol: Solution) -> dict[str, Audit]:
     """For the output's format, and for the inputs', which is the one that people reach for."""
     return {
-        f"{library} {fmt}": tol.audit(atol=atol, rtol=rtol)
+        f"{library} {fmt}": judge(tol, atol, rtol)
         for fmt in dict.fromkeys((tol.problem.kernel.out_dtype, *tol.problem.dtypes[:1]))
         for library, (atol, rtol) in library_defaults(fmt).items()
     }
-
-
-def _finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None

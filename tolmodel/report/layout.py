@@ -1,7 +1,9 @@
 """One page of sections, laid out as plain text, Markdown or HTML. Text always stays text."""
 
 import html
+import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -77,6 +79,25 @@ class Page:
     @property
     def _filled(self) -> list[Section]:
         return [section for section in self.sections if section.entries or section.code]
+
+
+class Paged(ABC):
+    """A result that shows itself as a page, in a terminal or a notebook."""
+
+    @abstractmethod
+    def _page(self) -> Page: ...
+
+    def explain(self) -> str:
+        """The answer, and what lies behind it."""
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+
+def finite(value: float) -> float | None:
+    """For strict JSON, which has no infinity or NaN."""
+    return float(value) if math.isfinite(value) else None
 
 
 def one_line(text: str) -> str:

@@ -1,47 +1,29 @@
 """The same promise under the rule `|actual - expected| <= max(atol, rtol * |expected|)`."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tolmodel import ops
+from tolmodel.model.allowances import ATOL_SURCHARGE
 from tolmodel.model.errors.distributions import ScenarioMixture
-from tolmodel.model.fit import comparison_margin, round_up, rtol_floor, smallest_atol
-
-if TYPE_CHECKING:
-    from tolmodel.report.tolerance import Tolerance
+from tolmodel.model.fit import PRECISION, comparison_margin, round_up, rtol_floor, smallest_atol
+from tolmodel.report.solution import Pair, Solution
 
 # rtol is tried at this many distances above its floor, evenly in their logarithm.
 _TRIES = 24
-# The answer has three digits: nearer to the floor than this share is on it.
-_PRECISION = 2e-3
-# As in the main fit, atol counts this much extra, so that rtol is preferred where both serve.
-_ATOL_SURCHARGE = 0.04
 
 
 @dataclass(frozen=True)
-class LargerOf:
+class LargerOf(Pair):
     """A pair for `|actual - expected| <= max(atol, rtol * |expected|)`. Unpacks as a Tolerance."""
 
     atol: float
     rtol: float
 
-    def keys(self) -> tuple[str, str]:
-        return "atol", "rtol"
 
-    def __getitem__(self, key: str) -> float:
-        return {"atol": self.atol, "rtol": self.rtol}[key]
-
-    def __iter__(self) -> Iterator[float]:
-        return iter((self.atol, self.rtol))
-
-
-def larger_of(tol: Tolerance) -> LargerOf:
+def larger_of(tol: Solution) -> LargerOf:
     problem, dist = tol.problem, tol.analysis.distribution
     if (atol := ops.of(problem).atol_alone(problem, *tol)) is not None:
         return LargerOf(atol, tol.rtol)
@@ -64,22 +46,22 @@ def _converted(atol: float, rtol: float, magnitude: float) -> LargerOf:
     return LargerOf(round_up(atol + rtol * x0), round_up(rtol + atol / x0))
 
 
-def _fitted(tol: Tolerance, dist: ScenarioMixture, converted: LargerOf) -> LargerOf:
+def _fitted(tol: Solution, dist: ScenarioMixture, converted: LargerOf) -> LargerOf:
     """The pair of least mean band that the distribution allows."""
     rate, margin = tol.problem.element_rate, comparison_margin(tol.problem)
     floor, _ = rtol_floor(tol.problem)
-    light, dropped = dist.without_negligible(rate * _PRECISION)
+    light, dropped = dist.without_negligible(rate * PRECISION)
 
     def cost(pair: LargerOf) -> float:
         band = np.maximum(pair.atol, pair.rtol * np.abs(dist.value))
-        return float(dist.weight @ band / dist.weight.sum()) + _ATOL_SURCHARGE * pair.atol
+        return float(dist.weight @ band / dist.weight.sum()) + ATOL_SURCHARGE * pair.atol
 
     # Beyond this, rtol alone costs more than the converted pair.
     highest = max(cost(converted) / dist.mean_magnitude - floor, floor)
     pairs, atol = [converted], converted.atol or floor * dist.mean_magnitude
-    tries = floor + np.append(0, np.geomspace(floor * _PRECISION, highest, _TRIES))
+    tries = floor + np.append(0, np.geomspace(floor * PRECISION, highest, _TRIES))
     # Where the results are all alike, the answer is the old mean band as a pure rtol.
-    pure = (tol.atol / dist.mean_magnitude + tol.rtol) * np.array([1, 1 + _ATOL_SURCHARGE / 2])
+    pure = (tol.atol / dist.mean_magnitude + tol.rtol) * np.array([1, 1 + ATOL_SURCHARGE / 2])
     for rtol in np.union1d(tries, pure):
         atol = smallest_atol(_BothTerms(light, rtol), rate - dropped, rtol, guess=atol)
         pairs.append(LargerOf(round_up(atol * margin), round_up(rtol * margin)))

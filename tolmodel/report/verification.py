@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from scipy.special import bdtrc, bdtri
+
 from tolmodel.describe.problem import Problem
-from tolmodel.report.layout import Page, Section, pair, share
+from tolmodel.report.layout import Page, Paged, Section, finite, pair, share
 
 # A kernel that fails exactly as often as promised is rejected at most this often.
 SIGNIFICANCE = 1e-3
@@ -49,8 +51,6 @@ class DeviceResult:
     @property
     def failure_limit(self) -> float:
         """The Clopper-Pearson upper limit, at 95%, of the chance that a trial fails."""
-        from scipy.special import bdtri
-
         if self.failures == self.trials:
             return 1.0
         return float(bdtri(self.failures, self.trials, 1 - CONFIDENCE))
@@ -58,8 +58,6 @@ class DeviceResult:
     @property
     def passed(self) -> bool:
         """No result was NaN or infinite, and the promised rate could give this many failures."""
-        from scipy.special import bdtrc
-
         chance = bdtrc(self.failures - 1, self.trials, self.promised_rate) if self.failures else 1
         return not self.not_finite and bool(chance > SIGNIFICANCE)
 
@@ -119,7 +117,7 @@ class DeviceResult:
 
 
 @dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Paged):
     """The result on each device that ran, and the reason for each that did not."""
 
     problem: Problem
@@ -150,10 +148,7 @@ class Verification:
         }
 
     def __repr__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
+        return self.explain()
 
     def _page(self) -> Page:
         verdict = "Passed" if self.passed else "FAILED" if self.devices else "NOT VERIFIED"
@@ -170,6 +165,6 @@ class Verification:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
+    if isinstance(value, float):
+        return finite(value)
     return list(value) if isinstance(value, tuple) else value

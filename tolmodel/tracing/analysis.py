@@ -12,9 +12,10 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.deviations import independent_elements, power_of_two, spread
+from tolmodel.model.errors.deviations import independent_elements, spread
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.fit import Fit, fit
+from tolmodel.model.numerics import power_below
 from tolmodel.model.output_faults import output_faults
 from tolmodel.tracing.simulation import Evidence, Simulation
 
@@ -85,7 +86,7 @@ def _analyse(
         problem.element_rate,
     )
     sides = 2 if _reference_errs(problem, one) else 1
-    unit = power_of_two(max(found.deviation.max(), out.unit_roundoff * magnitude))
+    unit = power_below(max(found.deviation.max(), out.unit_roundoff * magnitude))
     each = (
         np.hypot(
             found.deviation, found.value * out.unit_roundoff * _LEFT_OUT * bool(history.roundings)
@@ -150,11 +151,13 @@ def _analyse(
                 f"by up to {excess:.3g}; another order may err as much again",
             )
         )
+    weight, some = _sampled(exact, one)
+    expected = reference.round(some) if reference else some
     return Analysis(
         dist,
         "simulated",
         tuple(steps),
-        partial(output_faults, *_sampled(exact, one), out, reference),
+        partial(output_faults, some, expected, out, weight=weight, casts=not out.holds(fp32)),
         assumptions=_assumptions(problem, one),
         warnings=_warnings(
             one, simulation, excess * (excess > _usual_error(problem, one, magnitude))

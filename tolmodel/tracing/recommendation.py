@@ -4,17 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch.utils import _pytree as pytree
 
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import build_kernel, build_reference
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format
-from tolmodel.model.analysis import Analysis
-from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import fit
+from tolmodel.ops.base import NOTHING_TO_COMPARE
 from tolmodel.report.functions import Gradients, WithGradients
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.tracing.analysis import jump_warning, solve
@@ -22,14 +19,6 @@ from tolmodel.tracing.graph import View, widened
 from tolmodel.tracing.program import Key, Program
 from tolmodel.tracing.simulation import simulate
 from tolmodel.tracing.trace import Trace
-
-# An empty output: nothing can fail, and rtol stays on its floor.
-_NOTHING = Analysis(
-    ScenarioMixture(np.ones(1), np.zeros(1), Error().map(lambda _: np.zeros(1)), None, None),
-    "simulated",
-    (),
-    dict,
-)
 
 
 def recommend(
@@ -50,10 +39,16 @@ def recommend(
     found: dict[Key | None, Tolerance] = {}
     for key, problem in problems.items():
         one = simulation.outputs.pop(key, None)
-        solved = solve(problem, one, simulation) if one else (_NOTHING, fit(problem, _NOTHING))
+        solved = (
+            solve(problem, one, simulation)
+            if one
+            else (NOTHING_TO_COMPARE, fit(problem, NOTHING_TO_COMPARE))
+        )
         found[key] = Tolerance(problem, *solved)
 
-    warnings = [warning for tol in found.values() for warning in tol.analysis.warnings]
+    warnings = [
+        warning for tol in found.values() if tol.problem.numel for warning in tol.analysis.warnings
+    ]
     warnings += [
         f"For the {tol.problem.stated['op']}, {warning}"
         for tol in found.values()

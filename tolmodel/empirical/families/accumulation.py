@@ -2,28 +2,24 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
-import torch
 from numpy.random import Generator
 
 from tolmodel.describe.orders import Blocked
 from tolmodel.empirical import emulation, tensor_core
 from tolmodel.empirical.arithmetic import Terms, cast, exact_sum
 from tolmodel.empirical.devices import ARITHMETIC
-from tolmodel.empirical.families.ordered import Ordered
+from tolmodel.empirical.families.ordered import STEP_SECONDS, Ordered
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Operands, Runner
-from tolmodel.formats import Array, Format, as_float64, fp32, fp64, tf32
+from tolmodel.formats import Array, fp32, fp64, tf32
 from tolmodel.model.analysis import GAIN
 from tolmodel.platforms.units import TensorCore
 
-# Rough costs in seconds: a term in torch, in numpy's own types and in any other format, and one
-# pass of an emulation's Python loop.
-TORCH_SECONDS, _NATIVE_SECONDS, _EMULATED_SECONDS, _STEP_SECONDS = 5e-9, 2e-8, 5e-8, 3e-5
-
-TorchOp = Callable[..., torch.Tensor]
+# Rough seconds to add a term in numpy's own types, and in any other format.
+_NATIVE_SECONDS, _EMULATED_SECONDS = 2e-8, 5e-8
 
 
 class Accumulation(Ordered):
@@ -37,10 +33,6 @@ class Accumulation(Ordered):
         """The exact terms, as arrays of shape (elements, length) that follow one another."""
 
     @abstractmethod
-    def torch_ops(self) -> dict[str, TorchOp]:
-        """torch's own ops, by name, on tensors laid out as the operands are."""
-
-    @abstractmethod
     def shuffle(self, operands: Operands, rng: Generator) -> Operands:
         """The same terms in a random order."""
 
@@ -51,13 +43,6 @@ class Accumulation(Ordered):
     @property
     def term_precision(self) -> int:
         return sum(fmt.precision for fmt in self.problem.dtypes)
-
-    @property
-    def terms_per_element(self) -> int:
-        return self.length
-
-    def torch_seconds(self, fmt: Format) -> float:
-        return TORCH_SECONDS * self.terms_per_element
 
     def exact(self, operands: Operands) -> tuple[Array, Array]:
         if self.needs_remainder:
@@ -74,8 +59,7 @@ class Accumulation(Ordered):
     def real_kernels(self) -> list[Runner]:
         """torch's ops, where one has this description: as they are, or on upcast inputs."""
         kernel, dtypes = self.kernel, [fp32 if x == tf32 else x for x in self.problem.dtypes]
-        if (kernel.order, kernel.split_k, kernel.accum_rounding) != ("any", 1, "nearest"):
-            return []
+
         own = dtypes[0] if self.narrow_in_torch or dtypes[0] == fp64 else fp32
         plain = kernel.accum_dtype == own and kernel.rounding == "nearest"
         if plain and {*dtypes} == {kernel.out_dtype} and kernel.out_dtype in ARITHMETIC:
@@ -84,14 +68,7 @@ class Accumulation(Ordered):
             fmt = kernel.accum_dtype
         else:
             return []
-        return [self._real(name, op, fmt) for name, op in self.torch_ops().items()]
-
-    def _real(self, name: str, op: TorchOp, fmt: Format) -> Runner:
-        def run(batch: Batch, rng: Generator) -> Array:
-            result = as_float64(op(*(self.device.tensor(x, fmt) for x in batch.operands)))
-            return cast(result.reshape(-1), self.kernel.out_dtype, self.kernel.rounding, rng)
-
-        return Runner(f"{name} in {fmt}", run, self.torch_seconds(fmt))
+        return self.in_torch(fmt)
 
     def total(self, terms: Terms, core: TensorCore | None, rng: Generator) -> Array:
         if core is not None:
@@ -117,7 +94,7 @@ class Accumulation(Ordered):
             and kernel.accum_dtype in ARITHMETIC
             and kernel.accum_dtype.precision >= self.term_precision
         )
-        loop = _STEP_SECONDS * self._steps(core, native)
+        loop = STEP_SECONDS * self._steps(core, native)
         term = (_NATIVE_SECONDS if native or core else _EMULATED_SECONDS) + loop / BATCH_VALUES
         name = f"emulated {kernel.order} sum in {kernel.accum_dtype}"
         return Runner(name, run, term * self.terms_per_element, loop, emulated=True)
@@ -133,8 +110,7 @@ class Accumulation(Ordered):
 
     def planted(self, fault: str | None = None) -> Runner:
         """The one emulation that faults are planted in."""
-        known = self.kernel.order != "any"
-        return (self if known else self.with_kernel(order="tree")).emulated(fault=fault)
+        return self.with_problem(kernel=self.kernel.in_order("tree")).emulated(fault=fault)
 
     def fault(self, name: str) -> Runner | None:
         kernel = self.kernel
@@ -145,14 +121,7 @@ class Accumulation(Ordered):
         if name == "truncation":
             return self.with_kernel(rounding="truncate").planted()
         if name == "nearest":
-            roundings = {"rounding": kernel.rounding, "accum_rounding": kernel.accum_rounding}
-            changed = {key: "nearest" for key, value in roundings.items() if value == "stochastic"}
-            return self.with_kernel(**changed).planted()
+            return self.with_problem(kernel=kernel.to_nearest()).planted()
         if name == "narrow_accumulator":
-            dtype = self.problem.dtype
-            return self.accumulating_in(dtype if dtype.precision >= 8 else kernel.out_dtype)
+            return self.with_problem(kernel=kernel.narrow_accumulator(self.problem.dtype)).planted()
         return None
-
-    def accumulating_in(self, fmt: Format) -> Runner:
-        order = "sequential" if self.kernel.order == "any" else self.kernel.order
-        return self.with_kernel(accum_dtype=fmt, reduce_dtype=fmt, order=order).planted()

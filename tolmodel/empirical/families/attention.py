@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tolmodel.empirical import tensor_core as matrix_unit
 from tolmodel.empirical.arithmetic import cast
-from tolmodel.empirical.families.accumulation import TorchOp
 from tolmodel.empirical.families.layers import Layer, Machine
+from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.family import BATCH_SECONDS, DRAW_SECONDS, Batch, Callback, Runner
 from tolmodel.formats import Array, fp32
 from tolmodel.ops.attention import batch_shape, head_of
@@ -108,7 +108,7 @@ class Attention(Layer):
     def kernels(self) -> list[Runner]:
         if self.core is None:
             return super().kernels()
-        ordered = self.with_kernel(order="tree") if self.kernel.order == "any" else self
+        ordered = self.with_problem(kernel=self.kernel.in_order("tree"))
         return [replace(ordered.emulated(), name="emulated attention in a matrix unit")]
 
     def real_kernels(self) -> list[Runner]:

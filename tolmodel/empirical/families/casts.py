@@ -13,8 +13,8 @@ from numpy.random import Generator
 from tolmodel.describe.any_input import any_input
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.devices import generator, storage
-from tolmodel.empirical.families.accumulation import TORCH_SECONDS
-from tolmodel.empirical.families.sums import Sum
+from tolmodel.empirical.families.ordered import TORCH_SECONDS
+from tolmodel.empirical.families.sums import Mean
 from tolmodel.empirical.family import (
     BATCH_SECONDS,
     DRAW_SECONDS,
@@ -34,14 +34,12 @@ Draws = Callable[[Array, Generator], torch.Tensor]
 
 
 class Cast(Family):
-    """A budget of ULPs names no kernel, so it is tried on a correctly rounded result."""
-
-    ops: ClassVar[tuple[str, ...]] = ("cast", "ulp")
+    ops: ClassVar[tuple[str, ...]] = ("cast",)
     independent = True
 
     @property
     def formats(self) -> tuple[Format, ...]:
-        return (fp64 if self.problem.op == "ulp" and self.problem.dtype == fp64 else fp32,)
+        return (fp32,)
 
     @property
     def outputs(self) -> int:
@@ -55,13 +53,12 @@ class Cast(Family):
             for chosen in in_turn(self.outputs, elements, rng):
                 yield Batch((rounded(self.arrays[0].flat[chosen], fp32),), positions=chosen)
             return
-        fmt = self.problem.dtype
-        source = self.inputs[0] if self.inputs else any_input(fmt)
-        limit = fmt.max if self.problem.op == "ulp" else np.inf
+        source = self.inputs[0] if self.inputs else any_input(self.problem.dtype)
         for _ in itertools.count():
-            yield Batch(
-                (rounded(sample(source, (elements,), rng).clip(-limit, limit), *self.formats),)
-            )
+            yield Batch((self.stored(sample(source, (elements,), rng)),))
+
+    def stored(self, draws: Array) -> Array:
+        return rounded(draws, *self.formats)
 
     def exact(self, operands: Operands) -> tuple[Array, Array]:
         return operands[0], np.zeros_like(operands[0])
@@ -120,7 +117,7 @@ class Cast(Family):
         result, fmt = super().call(kernel, tensors, shape, rng), self.problem.dtype
         # A cast that was left out has no error at all, and would pass.
         some = as_float64(result.reshape(-1)[:: max(math.prod(shape) // 64, 1)])
-        if self.problem.op != "ulp" and (np.isfinite(some) & (fmt.round(some) != some)).any():
+        if (np.isfinite(some) & (fmt.round(some) != some)).any():
             raise ValueError(f"kernel must round to {fmt}, but it returned values that {fmt} lacks")
         return result
 
@@ -132,13 +129,27 @@ class Cast(Family):
         return [tensor], tensor.shape
 
 
+class UlpBudget(Cast):
+    """A budget of ULPs names no kernel, so it is tried on a correctly rounded result."""
+
+    ops = ("ulp",)
+    call = Family.call
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        return (fp64 if self.problem.dtype == fp64 else fp32,)
+
+    def stored(self, draws: Array) -> Array:
+        return super().stored(draws.clip(-self.problem.dtype.max, self.problem.dtype.max))
+
+
 class SrMean(Cast):
     ops = ("sr_mean",)
 
     @property
-    def _mean(self) -> Sum:
+    def _mean(self) -> Mean:
         """The mean of the draws, as an op of its own."""
-        return Sum(replace(self.problem, op="mean"), self.device, self.resources)
+        return Mean(replace(self.problem, op="mean"), self.device, self.resources)
 
     def values(self, elements: int) -> int:
         return elements * self.problem["n"]
@@ -182,9 +193,7 @@ class SrMean(Cast):
 
     def fault(self, name: str) -> Runner | None:
         if name in ("gain", "dropped_term", "narrow_accumulator"):
-            mean = self._mean
-            narrow = name == "narrow_accumulator"
-            faulty = mean.accumulating_in(self.problem.dtype) if narrow else mean.fault(name)
+            faulty = self._mean.fault(name)
             return faulty and self._after_draws(name, self._draws, faulty)
         if (single := super().fault(name)) is None:
             return None

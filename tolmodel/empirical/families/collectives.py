@@ -11,7 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from tolmodel.empirical import ranks
-from tolmodel.empirical.families.accumulation import TorchOp
+from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.families.sums import Rows
 from tolmodel.empirical.family import Batch, Callback, CannotRun, Runner, requires
 
@@ -19,7 +19,7 @@ from tolmodel.empirical.family import Batch, Callback, CannotRun, Runner, requir
 class Collective(Rows):
     """A row holds one element's value on each rank."""
 
-    ops = ("all_reduce", "reduce_scatter")
+    ops = tuple(ranks.COLLECTIVES)
     narrow_in_torch = True
 
     @property

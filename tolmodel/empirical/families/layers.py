@@ -17,14 +17,13 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.empirical import emulation
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.devices import ARITHMETIC
-from tolmodel.empirical.families.accumulation import TORCH_SECONDS, TorchOp
-from tolmodel.empirical.families.ordered import Ordered
+from tolmodel.empirical.families.ordered import STEP_SECONDS, Ordered, TorchOp
 from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
-from tolmodel.formats import Array, Format, as_float64, fp32, fp64
+from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import GAIN
 
-# Rough costs in seconds: one term of an emulated layer, and one addition made in Python's loop.
-_EMULATED_SECONDS, _STEP_SECONDS = 8e-8, 3e-5
+# Rough seconds for one term of an emulated layer.
+_EMULATED_SECONDS = 8e-8
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,6 @@ class Layer(Ordered):
     @abstractmethod
     def formula(self, machine: Machine, *operands: Array) -> Array: ...
 
-    @abstractmethod
-    def torch_ops(self) -> dict[str, TorchOp]: ...
-
-    @property
-    @abstractmethod
-    def terms_per_element(self) -> int: ...
-
     def exact(self, operands: Operands) -> tuple[Array, Array]:
         # Where long double is only float64, the true result of a float64 layer is itself rounded.
         wide: Any = np.longdouble if self.needs_remainder else np.float64
@@ -74,23 +66,12 @@ class Layer(Ordered):
         """torch's ops, where they have this description: as they are, or on upcast inputs."""
         kernel, dtype = self.kernel, self.problem.dtype
         fmt = kernel.accum_dtype
-        plain = (kernel.order, kernel.split_k, kernel.accum_rounding) == ("any", 1, "nearest")
-        if not plain or fmt not in (fp32, fp64) or not fmt.holds(dtype):
+        if fmt not in (fp32, fp64) or not fmt.holds(dtype):
             return []
         own = kernel.out_dtype == dtype and dtype in ARITHMETIC and kernel.rounding == "nearest"
         if own and kernel.torch_allowance:
             fmt = dtype
-        return [self._real(name, op, fmt) for name, op in self.torch_ops().items()]
-
-    def _real(self, name: str, op: TorchOp, fmt: Format) -> Runner:
-        def run(batch: Batch, rng: Generator) -> Array:
-            result = as_float64(op(*(self.device.tensor(x, fmt) for x in batch.operands)))
-            return self.cast(result, rng)
-
-        return Runner(f"{name} in {fmt}", run, TORCH_SECONDS * self.terms_per_element)
-
-    def cast(self, result: Array, rng: Generator) -> Array:
-        return cast(result.reshape(-1), self.kernel.out_dtype, self.kernel.rounding, rng)
+        return self.in_torch(fmt)
 
     def emulated(self) -> Runner:
         """The described kernel bit for bit, with correctly rounded exp, log and square root."""
@@ -100,16 +81,14 @@ class Layer(Ordered):
             return self.cast(self.formula(Machine(kernel, rng), *batch.operands), rng)
 
         native = kernel.accum_rounding == "nearest" and kernel.accum_dtype in ARITHMETIC
-        loop = _STEP_SECONDS * (20 if native or kernel.order == "tree" else 2 * self.length)
+        loop = STEP_SECONDS * (20 if native or kernel.order == "tree" else 2 * self.length)
         name = f"emulated {kernel.order} {self.problem.op} in {kernel.accum_dtype}"
         return Runner(name, run, _EMULATED_SECONDS * self.terms_per_element, loop, emulated=True)
 
     def fault(self, name: str) -> Runner | None:
         kernel, dtype = self.kernel, self.problem.dtype
         if name == "narrow_accumulator":
-            fmt = dtype if dtype.precision >= 8 else kernel.out_dtype
-            order = "sequential" if kernel.order == "any" else kernel.order
-            return self.with_kernel(accum_dtype=fmt, reduce_dtype=fmt, order=order).emulated()
+            return self.with_problem(kernel=kernel.narrow_accumulator(dtype)).emulated()
         if name not in ("zeros", "gain", "dropped_term", "truncation"):
             return None
         gain = {"zeros": 0.0, "gain": GAIN}.get(name, 1.0)
@@ -125,13 +104,16 @@ class Layer(Ordered):
 class RowLayer(Layer):
     """x of shape (rows, n), and then any weight and bias of shape (n,)."""
 
+    # Whether a row has one result.
+    reduces = False
+
     @property
     def length(self) -> int:
         return self.problem["n"]
 
     @property
     def granule(self) -> int:
-        return 1 if self.problem.op == "logsumexp" else self.length
+        return 1 if self.reduces else self.length
 
     @property
     def terms_per_element(self) -> int:
@@ -148,7 +130,7 @@ class RowLayer(Layer):
 
     @property
     def result_shape(self) -> tuple[int, ...]:
-        reduced = self.axes if self.problem.op == "logsumexp" else []
+        reduced = self.axes if self.reduces else []
         return tuple(size for i, size in enumerate(self.arrays[0].shape) if i not in reduced)
 
     def values(self, elements: int) -> int:
@@ -168,7 +150,7 @@ class RowLayer(Layer):
         moved = np.moveaxis(x, self.axes, last)
         index = np.unravel_index(rows, (1, *moved.shape[: -len(self.axes)]))
         positions = rows
-        if self.problem.op != "logsumexp":
+        if not self.reduces:
             offsets = (
                 np.arange(size) * math.prod(x.shape[i + 1 :]) for i, size in enumerate(x.shape)
             )
@@ -183,22 +165,22 @@ class RowLayer(Layer):
             return list(map(self.whole, self.inputs, self.formats)), self.result_shape
         shape = batch.operands[0].shape
         tensors = list(map(self.device.tensor, batch.operands, self.formats))
-        return tensors, shape[:1] if self.problem.op == "logsumexp" else shape
+        return tensors, shape[:1] if self.reduces else shape
 
 
 class Softmax(RowLayer):
-    ops = ("softmax", "log_softmax", "logsumexp")
+    ops = ("softmax",)
+
+    def finish(
+        self, r: Callable[[Array], Array], top: Array, shifted: Array, total: Array
+    ) -> Array:
+        return r(r(np.exp(shifted)) * r(1 / total))
 
     def formula(self, machine: Machine, *operands: Array) -> Array:
         x, r = operands[0], machine.round
         top = x.max(-1, keepdims=True)
         shifted = r(x - np.where(np.isfinite(top), top, 0))
-        weights = r(np.exp(shifted))
-        total = machine.sum(weights)
-        if self.problem.op == "softmax":
-            return r(weights * r(1 / total))
-        log = r(np.log(total))
-        return _unmasked(r(shifted - log if self.problem.op == "log_softmax" else top + log))
+        return _unmasked(self.finish(r, top, shifted, machine.sum(r(np.exp(shifted)))))
 
     def torch_ops(self) -> dict[str, TorchOp]:
         name, op = f"torch.{self.problem.op}", getattr(torch, self.problem.op)
@@ -209,6 +191,24 @@ class Softmax(RowLayer):
 
     def callers(self, kernel: Callback) -> Runner:
         return super().callers(_masks_as_zero(kernel))
+
+
+class LogSoftmax(Softmax):
+    ops = ("log_softmax",)
+
+    def finish(
+        self, r: Callable[[Array], Array], top: Array, shifted: Array, total: Array
+    ) -> Array:
+        return r(shifted - r(np.log(total)))
+
+
+class LogSumExp(Softmax):
+    ops, reduces = ("logsumexp",), True
+
+    def finish(
+        self, r: Callable[[Array], Array], top: Array, shifted: Array, total: Array
+    ) -> Array:
+        return r(top + r(np.log(total)))
 
 
 def _unmasked(result: Any) -> Any:
@@ -225,15 +225,14 @@ def _masks_as_zero(kernel: Callback) -> Callable[..., Any]:
     return run
 
 
-class Norm(RowLayer):
-    ops = ("layer_norm", "rms_norm")
+class LayerNorm(RowLayer):
+    ops, centred = ("layer_norm",), True
 
     def formula(self, machine: Machine, *operands: Array) -> Array:
         (x, *affine), r, n = operands, machine.round, self.length
-        centred = self.problem.op == "layer_norm"
-        mean = r(machine.sum(x) / n) if centred else 0 * x[:, :1]
+        mean = r(machine.sum(x) / n) if self.centred else 0 * x[:, :1]
         y = r(x - mean)
-        if centred and self.problem["variance"] == "one_pass":
+        if self.centred and self.problem["variance"] == "one_pass":
             variance = np.maximum(r(r(machine.sum(r(x * x)) / n) - r(mean * mean)), 0)
         else:
             variance = r(machine.sum(r(y * y)) / n)
@@ -247,6 +246,10 @@ class Norm(RowLayer):
         ops: dict[str, TorchOp] = {
             f"F.{self.problem.op}": lambda x, *affine: op(x, shape, *affine, eps=eps)
         }
-        if self.problem.op == "rms_norm" and len(self.inputs) > 1:
+        if not self.centred and len(self.inputs) > 1:
             ops["F.rms_norm(x) * weight"] = lambda x, weight: op(x, shape, eps=eps) * weight
         return ops
+
+
+class RmsNorm(LayerNorm):
+    ops, centred = ("rms_norm",), False

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tolmodel.describe.inputs import Input
 from tolmodel.empirical.arithmetic import Terms, add, cast, two_sum
-from tolmodel.empirical.families.accumulation import TorchOp
+from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.families.products import Product
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, Format, as_float64
@@ -30,8 +30,6 @@ class Matmul(Product):
 
     A bias broadcasts to (matrices, rows, columns).
     """
-
-    ops = ("matmul",)
 
     @property
     def length(self) -> int:

@@ -2,9 +2,21 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from numpy.random import Generator
 
 from tolmodel.describe.orders import Blocked, Order
-from tolmodel.empirical.family import Family, Runner
+from tolmodel.empirical.arithmetic import cast
+from tolmodel.empirical.family import Batch, Family, Runner
+from tolmodel.formats import Array, Format, as_float64
+
+# Rough seconds for a term in torch, and for one pass of an emulation's Python loop.
+TORCH_SECONDS, STEP_SECONDS = 5e-9, 3e-5
+
+TorchOp = Callable[..., torch.Tensor]
 
 
 class Ordered(Family):
@@ -20,6 +32,35 @@ class Ordered(Family):
 
     @abstractmethod
     def emulated(self) -> Runner: ...
+
+    @abstractmethod
+    def torch_ops(self) -> dict[str, TorchOp]:
+        """torch's own ops, by name, on tensors laid out as the operands are."""
+
+    @property
+    def terms_per_element(self) -> int:
+        return self.length
+
+    def torch_seconds(self, fmt: Format) -> float:
+        return TORCH_SECONDS * self.terms_per_element
+
+    def cast(self, result: Array, rng: Generator) -> Array:
+        return cast(result.reshape(-1), self.kernel.out_dtype, self.kernel.rounding, rng)
+
+    def in_torch(self, fmt: Format) -> list[Runner]:
+        """torch's ops on inputs of `fmt`. None of them has a stated order, split or rounding."""
+        kernel = self.kernel
+        if (kernel.order, kernel.split_k, kernel.accum_rounding) != ("any", 1, "nearest"):
+            return []
+
+        def run(op: TorchOp, batch: Batch, rng: Generator) -> Array:
+            tensors = (self.device.tensor(x, fmt) for x in batch.operands)
+            return self.cast(as_float64(op(*tensors)), rng)
+
+        return [
+            Runner(f"{name} in {fmt}", partial(run, op), self.torch_seconds(fmt))
+            for name, op in self.torch_ops().items()
+        ]
 
     def kernels(self) -> list[Runner]:
         real = self.real_kernels()

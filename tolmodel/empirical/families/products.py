@@ -7,7 +7,8 @@ import torch
 from numpy.random import Generator
 
 from tolmodel.empirical.arithmetic import Terms, products
-from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
+from tolmodel.empirical.families.accumulation import Accumulation
+from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.families.sums import Rows
 from tolmodel.empirical.family import Operands, Runner
 from tolmodel.formats import Format, Rounding, fp32

@@ -93,6 +93,8 @@ class Quantize(Family):
 class ScaledMatmul(Matmul):
     """Operands with scales are multiplied as they read back in float32. Others are plain."""
 
+    ops = ("matmul",)
+
     @cached_property
     def _scaled(self) -> list[Scaled]:
         dtypes = self.problem.dtypes

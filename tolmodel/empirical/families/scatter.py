@@ -10,16 +10,18 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from tolmodel.empirical.families.accumulation import TorchOp
+from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.families.sums import Rows
 from tolmodel.empirical.family import Batch, Callback, Runner, requires
 
 
-class Scatter(Rows):
+class IndexAdd(Rows):
     """A row holds one destination's sources in index order, then zeros up to the largest fan-in."""
 
-    ops = ("index_add", "scatter_add")
+    ops = ("index_add",)
     narrow_in_torch = True
+    # Whether one index entry places a whole slice.
+    _by_slices = True
 
     @cached_property
     def index(self) -> NDArray[np.int64] | None:
@@ -32,7 +34,7 @@ class Scatter(Rows):
     def result_shape(self) -> tuple[int, ...]:
         if self.index is None:
             return super().result_shape
-        shape = list(self.arrays[0].shape if self.problem.op == "index_add" else self.index.shape)
+        shape = list(self.arrays[0].shape if self._by_slices else self.index.shape)
         shape[self.axis] = int(self.index.max(initial=-1)) + 1
         return tuple(shape)
 
@@ -43,7 +45,7 @@ class Scatter(Rows):
 
     @property
     def _filled_shape(self) -> tuple[int, ...]:
-        if self.problem.op == "scatter_add":
+        if not self._by_slices:
             return self._destinations.shape
         shape = list(self.result_shape)
         shape[self.axis] = len(self._destinations)
@@ -56,7 +58,7 @@ class Scatter(Rows):
     def positions(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         if self.index is None:
             return rows
-        if self.problem.op == "scatter_add":
+        if not self._by_slices:
             return self._destinations[rows]
         place = list(np.unravel_index(rows, self._filled_shape))
         place[self.axis] = self._destinations[place[self.axis]]
@@ -68,7 +70,7 @@ class Scatter(Rows):
         source, axis, rows = self.arrays[0], self.axis, self.positions(rows)
         place = list(np.unravel_index(rows, self.result_shape))
         keys, order = self._sorted_index
-        wanted = place[axis] if self.problem.op == "index_add" else rows
+        wanted = place[axis] if self._by_slices else rows
         slots = np.searchsorted(keys, wanted)[:, None] + np.arange(self.length)
         present = slots < np.searchsorted(keys, wanted, "right")[:, None]
         place = [along[:, None] for along in place]
@@ -79,7 +81,7 @@ class Scatter(Rows):
     def _sorted_index(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The destination of each index entry in rising order, and its place along the axis."""
         assert self.index is not None
-        if self.problem.op == "index_add":
+        if self._by_slices:
             keys, along = self.index, np.arange(self.index.size)
         else:
             place: list[Any] = list(np.indices(self.index.shape, sparse=True))
@@ -98,7 +100,7 @@ class Scatter(Rows):
 
     def kernels(self) -> list[Runner]:
         """With emulated orders beside torch's op: on a CPU that may add wider than atomics do."""
-        return super(Scatter, self.with_kernel(torch_allowance=False)).kernels()
+        return super(IndexAdd, self.with_kernel(torch_allowance=False)).kernels()
 
     def call(
         self, kernel: Callback, tensors: list[torch.Tensor], shape: Sequence[int], rng: Generator
@@ -121,6 +123,10 @@ class Scatter(Rows):
             return [torch.tensor(self.index, device=source.device), source], shape
         rows = source.movedim(self.axis, -1) if self.problem.has_tensors else source
         return list(_flattened(rows.reshape(-1, self.length))), (math.prod(shape),)
+
+
+class ScatterAdd(IndexAdd):
+    ops, _by_slices = ("scatter_add",), False
 
 
 def _flattened(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

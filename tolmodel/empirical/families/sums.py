@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from tolmodel.empirical import emulation
 from tolmodel.empirical.arithmetic import Terms, cast, products, two_sum
-from tolmodel.empirical.families.accumulation import Accumulation, TorchOp
+from tolmodel.empirical.families.accumulation import Accumulation
+from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, fp64
 from tolmodel.platforms.libraries import GRAIN_SIZE
@@ -84,11 +85,11 @@ class Rows(Accumulation):
             return list(map(self.whole, self.problem.stated["inputs"], dtypes)), self.result_shape
         shape = batch.operands[0].shape
         tensors = list(map(self.device.tensor, batch.operands, dtypes))
-        return tensors, shape if self.problem.op == "cumsum" else shape[:1]
+        return tensors, shape[:1] if self.independent else shape
 
 
 class Sum(Rows):
-    ops = ("sum", "mean")
+    ops: ClassVar[tuple[str, ...]] = ("sum",)
 
     def torch_ops(self) -> dict[str, TorchOp]:
         name, op = f"torch.{self.problem.op}", getattr(torch, self.problem.op)
@@ -101,9 +102,11 @@ class Sum(Rows):
             ops[f"{name}(x)"] = lambda x: torch.stack([op(row) for row in x])
         return ops
 
+
+class Mean(Sum):
+    ops = ("mean",)
+
     def finish(self, total: Array, operands: Operands, rng: Generator) -> Array:
-        if self.problem.op == "sum":
-            return total
         kernel = self.kernel
         return cast(
             total / self.length, kernel.reduce_dtype if kernel.split_k > 1 else kernel.accum_dtype
@@ -111,8 +114,7 @@ class Sum(Rows):
 
     def exact(self, operands: Operands) -> tuple[Array, Array]:
         high, low = super().exact(operands)
-        if self.problem.op == "sum":
-            return high, low
+
         quotient = high / self.length
         back = products(quotient, np.full_like(quotient, self.length), fp64)
         return two_sum(quotient, (high - back.real - back.imag + low) / self.length)

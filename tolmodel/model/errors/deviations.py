@@ -7,7 +7,6 @@ maximum likelihood (Richardson-Lucy deconvolution). A deviation that few element
 widened by its own uncertainty, which gives Student's tail.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -146,7 +145,3 @@ def independent_elements(errors: Array, numel: int) -> float:
         runs * (runs - 1)
     )
     return 1 / max(square - 1 / count + 1 / numel, 1 / numel)
-
-
-def power_of_two(x: float) -> float:
-    return 2.0 ** math.frexp(x)[1] if x else 1.0

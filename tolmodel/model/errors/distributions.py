@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from tolmodel.formats import Array, Format, Rounding
+from tolmodel.formats.format import ROUNDING_WORDS
+from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error, Tail
 
 
@@ -16,6 +18,11 @@ class Cast:
 
     format: Format
     rounding: Rounding = "nearest"
+
+    @property
+    def ulps(self) -> float:
+        """The most that it errs by."""
+        return 0.5 if self.rounding == "nearest" else 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +63,18 @@ class ScenarioMixture:
         """The chance of a failure in each scenario."""
         # Beyond these nothing fails, and the arithmetic would overflow.
         return self._comparison.chances(min(atol / self.unit, 1e140), min(rtol, 1e100))
+
+    def cast_steps(self) -> list[Step]:
+        """The last roundings, as steps of a derivation."""
+        size = self.mean_magnitude
+        return [
+            Step(
+                f"The {name} is last rounded {ROUNDING_WORDS[cast.rounding]}, to {cast.format}",
+                f"at most {cast.ulps:g} ULP; ulp({size:.3g}) = {cast.format.spacing(size):.3g}",
+            )
+            for name, cast in (("result", self.actual), ("reference", self.expected))
+            if cast is not None
+        ]
 
     def without_negligible(self, rate: float) -> tuple["ScenarioMixture", float]:
         """This distribution less its lightest scenarios, and their total weight: at most `rate`."""

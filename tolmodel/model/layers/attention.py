@@ -14,18 +14,18 @@ import numpy as np
 from tolmodel.formats import Array, Format, fp32
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.layers.inner_sums import features, sum_error
+from tolmodel.model.errors.one_rounding import BINADE_MEAN, repeats, within
+from tolmodel.model.layers.inner_sums import sum_error
 from tolmodel.model.layers.outputs import Outputs
-from tolmodel.model.layers.roundings import Run, half_step, repeats, rounding, within
+from tolmodel.model.layers.roundings import Run, half_step, rounding
 from tolmodel.model.layers.rows import Rows
 from tolmodel.model.layers.softmax import Exponentials, sum_step
+from tolmodel.model.sums.row_features import Features
 from tolmodel.model.sums.summation_trees import Level
 
 # The cubic that torch's 16-bit flash kernel has for exp on x86 (Vectorized::fexp_u20) is off by
 # up to 1.1e-4 in the exponent of 2.
 _FAST_EXP = 1.1e-4 * math.log(2)
-# The mean of (ULP / 2u x)^2 over a binade, for x evenly spread in its logarithm.
-_BINADE_MEAN = 3 / (8 * math.log(2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +142,7 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
     # the coefficients. The others are each row's weighty scores, for the shape of their tail.
     totals = np.concatenate([[1, 0], rows.sum(row.p * scores)[:, 0] ** 0.5])
     squares = np.concatenate([[1 / d, 1], rows.sum(row.p * queries.squares)[:, 0]])
-    probes = replace(features(totals, squares, d), steadiness=np.zeros(len(totals)))
+    probes = replace(Features.shuffled(totals, squares, d), steadiness=np.zeros(len(totals)))
     dot = sum_error(run, (run.dtype,) * 2, d, probes, lambda level: _cut(level, totals))
     variance = np.broadcast_to(dot.variance, totals.shape)
     kurtosis = (dot.fourth / (variance * variance + 1e-300))[2:, None]
@@ -187,7 +187,7 @@ def _weighted_sum(
 ) -> Error:
     """`added` is the relative error of the weights' own sum, which loses the same small terms."""
     o, rows, row, n = queries.result, queries.scores, queries.softmax, queries.scores.n
-    found = features(o.ravel(), squares.ravel(), n)
+    found = Features.shuffled(o.ravel(), squares.ravel(), n)
     if rows.distribution is None:
         # Values that drift along the keys make partial sums that are larger than the total.
         cuts = [n // 4, n // 2, 3 * n // 4]
@@ -227,7 +227,7 @@ def _stored_weights(queries: Queries, fmt: Format, *, normalised_too: bool) -> E
     rounded = row.gap > 0
     known = half_step(row.weights, fmt) / row.total * rounded
     cap = np.maximum(known, u * p * rounded)
-    variance = np.maximum(known * known, _BINADE_MEAN * (u * p) ** 2 * rounded) / 3
+    variance = np.maximum(known * known, BINADE_MEAN * (u * p) ** 2 * rounded) / 3
     lost = p * (row.weights < fmt.smallest_subnormal / 2)
     if normalised_too:
         half = np.minimum(half_step(p, fmt), np.where(p > 1 / 2, 1 - p + fp32.eps, 1))

@@ -12,6 +12,7 @@ from tolmodel.formats import Array, Rounding
 from tolmodel.model.analysis import GAIN
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.layers.outputs import Piece, runs
+from tolmodel.model.numerics import exceeded
 
 # About this many of the test's own results are kept.
 _KEPT = 2**17
@@ -28,17 +29,8 @@ def fault_distributions(
     """`rows` is how many independent rows one run compares."""
     run, rng = replace(runs(problem)[0], rounded_to=None), np.random.default_rng(0)
     kernel, out = run.kernel, run.kernel.out_dtype
-    narrow = problem.dtype if problem.dtype.precision >= 8 else out
-    order = "sequential" if kernel.order == "any" else kernel.order
-    faulty = replace(
-        kernel,
-        accum_dtype=narrow,
-        reduce_dtype=narrow,
-        order=order,
-        hardware="cpu",
-        torch_allowance=False,
-    )
-    narrows = narrow.precision < run.accum.precision
+    faulty = kernel.narrow_accumulator(problem.dtype)
+    narrows = faulty.accum_dtype.precision < run.accum.precision
     stride = (problem.numel // _KEPT | 1) if problem.has_tensors else 1
 
     columns = []
@@ -68,10 +60,7 @@ def fault_distributions(
     def usual(error: Array) -> Array:
         """Cut to what nearly every run holds: a row's elements share its error, and its luck."""
         size = np.abs(value) + weight @ np.abs(value) + 1e-300
-        share = np.abs(error) / size
-        ranked = np.argsort(-share)
-        place = np.searchsorted(np.cumsum(weight[ranked]), min(_NEARLY_SURE / rows, 0.5))
-        most = share[ranked[min(int(place), len(ranked) - 1)]] * size
+        most = exceeded(np.abs(error) / size, weight, min(_NEARLY_SURE / rows, 0.5)) * size
         return np.clip(error, -most, most)
 
     dists = {

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tolmodel.formats import Array, Format
+from tolmodel.model.allowances import NOISE_DEVIATIONS
 from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.layers.roundings import Run, trimmed
 from tolmodel.model.layers.rows import Rows
@@ -21,16 +22,6 @@ from tolmodel.model.sums.summation_trees import Level
 Transform = Callable[[Array, Any], Array]
 # The bias of drawn rows is worked out for this many, and each takes the worst of those near it.
 _MEASURED_ROWS, _NEARBY = 32, 2
-# On given rows, this many deviations of a sum of errors are noise, which the variance covers.
-_NOISE = 2.5
-
-
-def features(total: Array, squares: Array, n: int) -> Features:
-    """Those of shuffled terms."""
-    size, none = np.abs(total), np.zeros_like(total)
-    scatter = np.sqrt(np.maximum(squares - total * total / n, 0))
-    steadiness = size / (scatter + 1e-18 * size + 1e-300)
-    return Features(size, np.sqrt(squares), scatter, none, none, steadiness)
 
 
 def sum_error(
@@ -47,17 +38,7 @@ def sum_error(
     to move the sum: adding one of the others errs by no more than that term.
     """
     none = np.zeros_like(rows.total)
-    sums = GivenSums(
-        n,
-        1.0,
-        weight=np.ones(len(none)),
-        value=rows.total,
-        magnitude=0.0,
-        bias=none,
-        features=rows,
-        probes=(),
-        shifts=(),
-    )
+    sums = GivenSums.of_rows(n, 1.0, rows)
     errors = []
     for plan in Side(run.kernel, operands).plans(n):
         error = Error(bias_radius=none + (bias(plan[0]) if plan and not plan[0].stores else 0.0))
@@ -77,7 +58,7 @@ def row_sum(rows: Rows, transform: Transform, run: Run, terms: Array | None = No
     if rows.distribution is None:
         found = measure(lambda start, stop: terms[:, start:stop], n, (), 1.0)[1]
     else:
-        found = features(total, rows.sum(terms * terms)[:, 0], n)
+        found = Features.shuffled(total, rows.sum(terms * terms)[:, 0], n)
     largest, one_signed = sizes.max(axis=1), terms.min() >= 0
     if one_signed:
         # A dominant term may come first, where a shuffle has it in half of the partial sums.
@@ -112,7 +93,7 @@ def _lost(rows: Rows, transform: Transform, terms: Array, fmt: Format, reach: Ar
         for grid in (step, step / 2):
             scaled = terms * (1 / grid)
             error = np.rint(scaled) - scaled
-            noise = _NOISE * np.sqrt(np.einsum("ij,ij->i", error, error))
+            noise = NOISE_DEVIATIONS * np.sqrt(np.einsum("ij,ij->i", error, error))
             bias = np.maximum(bias, grid[:, 0] * (np.abs(error.sum(axis=1)) - noise))
         return bias
 

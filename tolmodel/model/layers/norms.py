@@ -12,17 +12,10 @@ from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.one_rounding import repeats, within
 from tolmodel.model.layers.inner_sums import row_sum
 from tolmodel.model.layers.outputs import Outputs
-from tolmodel.model.layers.roundings import (
-    FUNCTION_ULPS,
-    Run,
-    averaged,
-    half_step,
-    repeats,
-    rounding,
-    within,
-)
+from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step, rounding
 from tolmodel.model.layers.rows import Rows
 from tolmodel.model.layers.softmax import sum_step
 

@@ -11,6 +11,7 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format
+from tolmodel.model.allowances import RARE_ROWS
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
@@ -21,9 +22,6 @@ _TINY = 2.0**-200
 # A kind is a sixteenth of a binade of the result, an eighth of one of its error, and an eighth
 # of the way from pure noise to pure bias.
 _VALUE_SHIFT, _ERROR_SHIFT, _MIXES = 48, 49, 8
-# A rare kind of drawn row has only a few dozen scenarios, so its chance can come out too low:
-# by a factor 1.3 at worst in benchmarks/layers.py.
-_SAMPLING_ERROR = 2
 # An accumulator that loses this share of its sum has stalled.
 _STALLED = 0.1
 
@@ -118,7 +116,7 @@ def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
     weight, value, radius, variance, fourth, cap = _pooled(np.hstack(kinds), run.deviations)
     reference = problem.reference.format
     dist = ScenarioMixture(
-        weight / total * (1 if problem.has_tensors else _SAMPLING_ERROR),
+        weight / total * (1 if problem.has_tensors else RARE_ROWS),
         value,
         Error(0.0 * radius, radius, variance, 0.0 * radius, fourth, cap),
         Cast(run.kernel.out_dtype, run.kernel.rounding),
@@ -199,10 +197,4 @@ def _steps(dist: ScenarioMixture, sizes: dict[tuple[int, Step], float], twins: b
             steps.append(Step(title, f"{step.formula}; on average {size:.2g}{relative}"))
     if twins:
         steps.append(Step("The reference", "errs as much, independently: the errors add"))
-    for name, cast in (("result", dist.actual), ("reference", dist.expected)):
-        if cast is not None:
-            most = "half an ULP" if cast.rounding == "nearest" else "one ULP"
-            ulp = float(cast.format.spacing(magnitude))
-            formula = f"at most {most}, where ulp({magnitude:.3g}) = {ulp:.3g}"
-            steps.append(Step(f"The {name} is last rounded to {cast.format}", formula))
-    return steps
+    return steps + dist.cast_steps()

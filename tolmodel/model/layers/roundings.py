@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format, fp32
 from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.one_rounding import within
 from tolmodel.model.sampling import REACH
 
 # The budget of exp, log and rsqrt. CPU libraries keep within 1 ULP, and GPUs' within 2.
@@ -69,11 +70,6 @@ class Run:
         return error + rounding(gap, self.accum) + within(constant * gap)
 
 
-def within(bound: Any) -> Error:
-    """An error that is uniform up to this bound."""
-    return Error(variance=bound * bound / 3, cap=bound)
-
-
 def rounding(size: Any, fmt: Format, times: int = 1) -> Error:
     """Roundings of values whose place in their binade is not known: each is within u of itself."""
     error = within(fmt.unit_roundoff * np.maximum(np.abs(size), fmt.smallest_normal))
@@ -105,11 +101,3 @@ def trimmed(error: Error) -> Error:
     far = REACH * np.sqrt(error.variance) + REACH**2 / 2 * heavy
     radius = np.abs(error.bias) + error.bias_radius
     return Error(0.0, radius, error.variance, 0.0, error.fourth, np.minimum(error.cap, far))
-
-
-def repeats(spread: Any, step: Any) -> Array:
-    """How much of one rounding error is shared by values that scatter by `spread`.
-
-    It is the first Fourier coefficient of a normal distribution, doubled for the rest.
-    """
-    return np.minimum(2 * np.exp(-2 * np.minimum(np.pi * spread / (step + 1e-300), 9) ** 2), 1)

@@ -8,9 +8,10 @@ import numpy as np
 from tolmodel.formats import Array
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.one_rounding import within
 from tolmodel.model.layers.inner_sums import Transform, row_sum
 from tolmodel.model.layers.outputs import Outputs
-from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step, within
+from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step
 from tolmodel.model.layers.rows import Rows
 from tolmodel.platforms.libraries import GRAIN_SIZE
 

@@ -16,8 +16,8 @@ from tolmodel.describe.inputs import Distribution
 from tolmodel.formats import Array
 from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
+from tolmodel.model.allowances import BLOCK_BLUR, RESOLUTION
 from tolmodel.model.errors.cumulants import Error, envelope
-from tolmodel.model.sums.random_sums import RESOLUTION
 
 # The share of the flake rate that is given to an outer scale beyond those that are followed.
 OUTER_SHARE = 1 / 16
@@ -30,15 +30,6 @@ _PLAIN = 4
 _WIDE = 0.6
 # In a narrower block the other terms are too few to stand in for outcomes that were not drawn.
 _NARROW = 8
-# About a hundred blocks fall where one term decides the tail. The worst of them was measured at
-# 0.72 of the true worst (both factors saturated), which is then two of these deviations away.
-_BLUR = 0.2
-
-
-def beyond(source: Distribution, size: Any) -> Array:
-    """P(|x| > size)."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.minimum(ndtr(-source.score(size)) + ndtr(source.score(-size)), 1)
 
 
 def largest_of(source: Distribution, count: float, scores: Any) -> Array:
@@ -50,7 +41,7 @@ def largest_of(source: Distribution, count: float, scores: Any) -> Array:
     low = high * 1e-30
     for _ in range(40):
         middle = np.sqrt(low) * np.sqrt(high)
-        above = beyond(source, middle) > chance
+        above = source.beyond(middle) > chance
         low, high = np.where(above, middle, low), np.where(above, high, middle)
     return high
 
@@ -179,7 +170,7 @@ def _own(errors: Array) -> Error:
     Its lesser terms get fresh signs about their mean, and its largest moves by a part of itself.
     """
     ranked = np.take_along_axis(errors, np.argsort(np.abs(errors), axis=-1), -1)
-    lesser, largest = ranked[:, :-1], _BLUR * np.abs(ranked[:, -1])
+    lesser, largest = ranked[:, :-1], BLOCK_BLUR * np.abs(ranked[:, -1])
     wide = errors.shape[-1] >= _NARROW
     lesser = lesser - lesser.mean(axis=-1, keepdims=True) if wide else ranked
     return Error(

@@ -12,6 +12,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, fp32
 from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
+from tolmodel.model.allowances import COSINE_ULPS
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.quantized import blocks
@@ -22,14 +23,12 @@ WIDTH = 32
 # Low, median and high: the outer scales that a simulation follows.
 OUTERS = 3
 _SAMPLE = 2048
-# A test that evaluates a cosine in float32 errs by this much: measured up to 5 ULPs in torch.
-_COSINE_MARGIN = 16 * fp32.eps
 
 
 def figures(noise: float) -> dict[str, float]:
     """From the largest |actual - expected|^2 / |expected|^2, which also bounds the sine squared."""
     noise = max(noise, (4 * fp32.eps) ** 2)
-    cosine = math.sqrt(1 - noise) - _COSINE_MARGIN if noise < 1 else -1.0
+    cosine = math.sqrt(1 - noise) - COSINE_ULPS * fp32.eps if noise < 1 else -1.0
     return {
         "min_cosine": math.floor(cosine * 1e6) / 1e6,
         "min_snr_db": math.floor(-1000 * math.log10(noise)) / 100,
@@ -45,9 +44,7 @@ def kernel_noise(comparison: Comparison) -> tuple[float, float]:
     for cast in filter(None, (dist.actual, dist.expected)):
         step = cast.format.spacing(dist.value) / dist.unit
         # A result's place in its cell is even, or with chance `tie_chance` the worst.
-        variance = variance + step**2 * (1 + 2 * dist.tie_chance) / (
-            12 if cast.rounding == "nearest" else 3
-        )
+        variance = variance + (step * cast.ulps) ** 2 * (1 + 2 * dist.tie_chance) / 3
     parts = Error(bias=steady), Error(variance=variance)
     bias, deviation = (typical_size(part, dist.weight) / signal for part in parts)
     return bias, deviation**2
@@ -65,7 +62,7 @@ def largest_noise(comparison: Comparison, numel: int, rate: float) -> float:
     size = typical_size(dist.error, dist.weight) / signal / math.sqrt(fdtri(freedom, freedom, rate))
     for cast in filter(None, (dist.actual, dist.expected)):
         floor = cast.format.smallest_normal / dist.unit / signal
-        size += cast.format.unit_roundoff * (1 + floor) * (1 if cast.rounding == "nearest" else 2)
+        size += cast.format.eps * cast.ulps * (1 + floor)
     return size**2
 
 

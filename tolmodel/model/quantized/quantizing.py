@@ -16,7 +16,8 @@ from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
 from tolmodel.model.analysis import ErrorDistribution
 from tolmodel.model.errors.distributions import SampledErrors
-from tolmodel.model.quantized.blocks import beyond, largest_of
+from tolmodel.model.numerics import least_count
+from tolmodel.model.quantized.blocks import largest_of
 
 # A kernel's float32 arithmetic: the scale, its reciprocal, two products, and four in the assertion.
 ARITHMETIC = 8 * fp32.unit_roundoff
@@ -66,7 +67,7 @@ class SharedScale:
     def _others(self) -> tuple[Array, Array]:
         """The chance that the others' largest is under each upper limit, and between the limits."""
         with np.errstate(divide="ignore"):
-            below = np.log1p(-beyond(self.source, self.edges[1:]))
+            below = np.log1p(-self.source.beyond(self.edges[1:]))
         log = (self.group - 1) * np.maximum(below, -700)
         return np.exp(log)[:, None], np.diff(np.expm1(log), prepend=-1)[:, None]
 
@@ -75,9 +76,9 @@ class SharedScale:
         bottom, top = self.edges[:-1, None], self.edges[1:, None]
         high = np.minimum(high, top)
         low = np.minimum(low, high)
-        from_low, from_high = beyond(self.source, low), beyond(self.source, high)
+        from_low, from_high = self.source.beyond(low), self.source.beyond(high)
         # Above the lower limit a value sets the scale itself, whatever the others are.
-        from_bottom = np.clip(beyond(self.source, bottom), from_high, from_low)
+        from_bottom = np.clip(self.source.beyond(bottom), from_high, from_low)
         under, between = self._others
         return (from_low - from_bottom) * between + (from_bottom - from_high) * under
 
@@ -106,16 +107,16 @@ class SharedScale:
         ties, fmt = bounds[:, 1:-1], self.format
         codes = self.chance(ties * (1 - _SLICE / 2), ties * (1 + _SLICE / 2)) * jitter / _SLICE
         # Any threshold may come within reach under a scale between those that are followed.
-        reachable = self.chance(0, np.inf) * beyond(self.source, ties / 2) * jitter / ties.shape[1]
+        reachable = self.chance(0, np.inf) * self.source.beyond(ties / 2) * jitter / ties.shape[1]
         parts = [
             (np.maximum(codes, reachable * fmt.has_float_scale), values[:, :-1], np.diff(values))
         ]
         moved = 0.0
         for i, limit in enumerate(self.edges[1:-1] if fmt.rules != ("amax",) else ()):
-            near = 1 - beyond(self.source, limit * np.array([1 - _SLICE / 2, 1 + _SLICE / 2]))
+            near = 1 - self.source.beyond(limit * np.array([1 - _SLICE / 2, 1 + _SLICE / 2]))
             chance = float(np.diff(near**self.group)[0]) * jitter / _SLICE
             cuts = np.unique(np.minimum(bounds[i : i + 2], limit))
-            share = -np.diff(beyond(self.source, cuts)) / max(near[0], 1e-300)
+            share = -np.diff(self.source.beyond(cuts)) / max(near[0], 1e-300)
             x = np.append((cuts[:-1] + cuts[1:]) / 2, limit)
             one, other = (fmt.codes(x, scale) * scale for scale in self.scales[i : i + 2])
             weight = chance * np.append(share, 1 / self.group)
@@ -154,17 +155,11 @@ def most_flips(codes: float, scales: float, group: int, rate: float) -> int:
         np.diff(pdtr(moved, scales), prepend=0),
     )
 
-    def exceeded(count: int) -> bool:
+    def enough(count: int) -> bool:
         left = count - group * moved
-        return chance @ np.where(left < 0, 1, pdtrc(np.maximum(left, 0), codes)) > rate
+        return chance @ np.where(left < 0, 1, pdtrc(np.maximum(left, 0), codes)) <= rate
 
-    low, high = -1, 1
-    while exceeded(high):
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if exceeded(middle) else (low, middle)
-    return high
+    return least_count(enough)
 
 
 def extremes(fmt: Scaled, x: Array, outer: Any, jitter: float) -> tuple[Array, Array, Any]:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betainc, ndtr
 
 from tolmodel.formats import Array
+from tolmodel.model.numerics import least_count
 from tolmodel.model.stochastic.casting import ASSERTION_MARGIN
 from tolmodel.model.stochastic.grid_positions import Cells
 
@@ -73,12 +74,7 @@ def worst_errors(n: int, rate: float) -> tuple[Array, Array]:
 
 def worst_difference(n: int, rate: float) -> float:
     """The difference of two such means that is exceeded with chance at most `rate`, for any q."""
-    low, high = -1, n
-    while high - low > 1:
-        middle = (low + high) // 2
-        likely = binomial_tail([n + middle + 1], 2 * n, 0.5)[0] > rate / 2
-        low, high = (middle, high) if likely else (low, middle)
-    return high / n
+    return least_count(lambda k: binomial_tail([n + k + 1], 2 * n, 0.5)[0] <= rate / 2) / n
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from tolmodel.describe.inputs import Constant, Distribution, Given, Input
+from tolmodel.describe.layout import slabs
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format, as_float64, fp32
 
@@ -21,8 +22,7 @@ _LUMPED = 2.0**-5
 # The share of an element's failure rate that may go to cutting off a distribution's far tail.
 _CUT_OFF = 1e-3
 _SCORES = np.arange(-12, 12.1, 0.5)
-# Tensors are read this many elements at a time, and kept exactly up to this many distinct values.
-_CHUNK = 2**18
+# Tensors are kept exactly up to this many distinct values.
 _DISTINCT = 4096
 
 
@@ -82,7 +82,7 @@ def place(
         stored = fp32.round(source.value) if abs(source.value) <= fp32.max else source.value
         cells, largest = _of_values(np.array(stored), fmt)
     else:
-        if (chance := float(_beyond(source, limit))) > rate * (1 - 2 * _CUT_OFF):
+        if (chance := float(source.beyond(limit))) > rate * (1 - 2 * _CUT_OFF):
             raise NoUsefulTolerance(
                 f"{source} overflows: it passes {limit:.4g} with chance {chance:.2g} for each "
                 f"element, and {rate:.2g} is allowed. Scale the inputs down or use a wider format."
@@ -109,11 +109,6 @@ def _floor(x: Array, fmt: Format) -> Array:
     return np.floor(x / step) * step
 
 
-def _beyond(source: Distribution, x: Any) -> Array:
-    """P(|value| > x)."""
-    return ndtr(-source.score(x)) + ndtr(source.score(np.negative(x)))
-
-
 def _between(source: Distribution, low: Array, high: Array) -> Array:
     """P(low < |value| <= high), each side taken from its nearer tail so that none cancels."""
     start, stop = source.score(np.stack([low, -high])), source.score(np.stack([high, -low]))
@@ -125,14 +120,14 @@ def _of_distribution(
     source: Distribution, fmt: Format, limit: float, rate: float, pieces: int, resolved: float
 ) -> Cells:
     quantiles = np.unique(np.minimum(np.abs(source.at_score(_SCORES)), limit))
-    beyond = _beyond(source, quantiles)
+    beyond = source.beyond(quantiles)
     highest = quantiles[min(int(np.sum(beyond > rate * _CUT_OFF)), len(quantiles) - 1)]
     # A tail that ends within a cell or two, as a uniform's does, is kept whole.
     if quantiles[-1] <= highest + fmt.spacing(highest):
         highest = quantiles[-1]
     tiny = fmt.smallest_normal
     binades = np.ldexp(1.0, np.arange(fmt.min_exponent, math.frexp(max(highest, tiny))[1]))
-    light = binades[(_beyond(source, binades) >= 1 - _LUMPED) & (binades <= resolved)]
+    light = binades[(source.beyond(binades) >= 1 - _LUMPED) & (binades <= resolved)]
     lump = max(float(light.max(initial=0.0)) / 2, tiny)
 
     quantiles = quantiles[(quantiles <= highest) & ((quantiles >= 2 * lump) | (quantiles < tiny))]
@@ -177,22 +172,13 @@ def _of_distribution(
     if weight.sum() < 0.5:
         # Too narrow for float64 to tell its quantiles apart.
         return _of_values(source.at_score(0.0), fmt)[0]
-    at, lost = weight > 0, float(_beyond(source, highest))
+    at, lost = weight > 0, float(source.beyond(highest))
     half_run = top / step - 1 - cell
     return Cells(weight[at], step[at], cell[at], low[at], high[at], top[at], lost, half_run[at])
 
 
 def _chunks(array: Any) -> Iterator[Array]:
-    """The magnitudes, a slice at a time: no copy of the whole is made, whatever its strides."""
-    size = math.prod(array.shape)
-    if size <= _CHUNK:
-        yield np.abs(as_float64(array)).ravel()
-    elif rows := _CHUNK * array.shape[0] // size:
-        for row in range(0, array.shape[0], rows):
-            yield from _chunks(array[row : row + rows])
-    else:
-        for row in range(array.shape[0]):
-            yield from _chunks(array[row])
+    return (np.abs(as_float64(piece)).ravel() for (piece,) in slabs(array))
 
 
 def _of_values(array: Any, fmt: Format) -> tuple[Cells, float]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
+from tolmodel.model.allowances import ALIKE_VARIANCE, SURELY_INEXACT
 from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS, repeats
 from tolmodel.model.sums.additions import Added, GridErrors, regridding
 from tolmodel.model.sums.base import Stage
 from tolmodel.model.sums.partial_sums import PartialSums
@@ -132,7 +134,7 @@ class _Adder:
             climb = regridding(after, step, held, level.rounding, chance)
             if owner.sums.terms.mean and level.rounding != "stochastic":
                 # Those bits shift the grid, so terms that all err alike then err otherwise.
-                alike = np.maximum(1 - 16 * added.error.variance / (step * step), 0)
+                alike = np.maximum(1 - added.error.variance / (ALIKE_VARIANCE * step * step), 0)
                 shifted = alike * added.inexact * (held < step)
                 climb = replace(climb, bias_radius=shifted * step / 2)
             if count == 1:
@@ -162,7 +164,12 @@ class _Adder:
             12 * lone.error.variance / (step * step) / np.maximum(lone.inexact, 1e-12), 1
         )
         variance = error.variance * (ties + (1 - ties) * possible**2)
-        rarer = np.maximum(1.8 - 3 * share, 0) * variance * variance / np.maximum(share, 1e-12)
+        rarer = (
+            np.maximum(EVEN_KURTOSIS - 3 * share, 0)
+            * variance
+            * variance
+            / np.maximum(share, 1e-12)
+        )
         error = replace(error, variance=variance, fourth=error.fourth + rarer, cap=added.error.cap)
         return Added(error, added.inexact * share, added.slope * share)
 
@@ -173,10 +180,8 @@ class _Adder:
         error = regridding(after, step, lattice, level.rounding, chance)
         if self.mean and level.rounding != "stochastic":
             # Parts that vary by less than a step repeat their error instead of averaging it.
-            # The factor is the first Fourier coefficient of a normal distribution, doubled for the
-            # rest.
-            alike = np.minimum(2 * np.exp(-2 * (np.pi * self.spread / step) ** 2), 1)
-            repeated = alike * np.minimum(chance * 4, 1) * (error.cap > 0)
+            alike = repeats(self.spread, step)
+            repeated = alike * np.minimum(chance / SURELY_INEXACT, 1) * (error.cap > 0)
             radius = repeated * np.minimum(step / 2, abs(self.mean))
             rest = 1 - 2 * radius / step
             error = replace(error.scaled(rest), bias=error.bias, bias_radius=radius)

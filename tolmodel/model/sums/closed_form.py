@@ -1,6 +1,5 @@
 """The error of a sum as a formula in two of its features, cheap enough for every element."""
 
-import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,15 +10,17 @@ from scipy.special import ndtr
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format
 from tolmodel.model.errors.cumulants import Error, Tail, envelope
+from tolmodel.model.errors.one_rounding import BINADE_MEAN
+from tolmodel.model.numerics import power_below
 from tolmodel.model.sums.given_sums import GivenSums, probe_of
 from tolmodel.model.sums.row_features import Features, measure
 from tolmodel.model.sums.summation_trees import Plan, plans
 
 # A heavy tail is replaced by the normal one that meets it this many deviations out (1e-9).
 _MATCHED_AT = 6.0
-# GivenSums takes each ULP at its largest, 2u times the sum. Partial sums that cancel wander over
-# whole binades, where the mean of its square is this share of that.
-_MEAN_ULP, _WANDERING = 3 / (8 * math.log(2)), 16
+# GivenSums takes each ULP at its largest. This many partial sums that cancel wander over whole
+# binades, where the mean of its square is the share BINADE_MEAN of that.
+_WANDERING = 16
 
 
 class SumTerms(NamedTuple):
@@ -49,7 +50,7 @@ def sum_terms(kernel: Kernel, n: int, operands: Format | None, *, tail: bool) ->
         variance = (
             variance * multiples[(beyond > ndtr(-_MATCHED_AT)).sum(axis=0).clip(0, 63), 0] ** 2
         )
-    variance[1] *= _MEAN_ULP if n >= _WANDERING else 1
+    variance[1] *= BINADE_MEAN if n >= _WANDERING else 1
     products = u * u / 3 * (operands is not None)
     return SumTerms(
         variance[0], variance[1] + products, (np.abs(error.bias) + error.bias_radius + none)[0]
@@ -61,7 +62,7 @@ def adjusted(terms: SumTerms, kernel: Kernel, operands: Format | None, rows: Arr
     rows = rows[np.isfinite(rows).all(axis=1) & rows.any(axis=1)]
     if not rows.size:
         return terms
-    n, unit = rows.shape[1], 2.0 ** math.frexp(np.abs(rows).max())[1]
+    n, unit = rows.shape[1], power_below(np.abs(rows).max())
     ways = plans(kernel, n, operands)
     probes = list(dict.fromkeys(probe for plan in ways if (probe := probe_of(plan))))
     _, features = measure(lambda start, stop: rows[:, start:stop] / unit, n, probes, unit)
@@ -72,23 +73,12 @@ def adjusted(terms: SumTerms, kernel: Kernel, operands: Format | None, rows: Arr
     tied = total > 3 * root
     drift = max(terms.drift, np.max(bias * tied / (total + 1e-150)))
     variance = error.variance + np.where(tied, 0, np.maximum(bias - drift * total, 0) / 2) ** 2
-    shuffled = terms.total * total**2 + terms.squares / _MEAN_ULP * root**2
+    shuffled = terms.total * total**2 + terms.squares / BINADE_MEAN * root**2
     ratio = max(np.max(variance / shuffled), 1)
     return SumTerms(terms.total * ratio, terms.squares * ratio, drift)
 
 
 def _error(ways: list[Plan], n: int, unit: float, features: Features, probes: Any) -> Error:
-    weight = np.full(len(features.total), 1 / len(features.total))
-    sums = GivenSums(
-        n,
-        unit,
-        weight=weight,
-        value=features.total,
-        magnitude=1.0,
-        bias=0 * weight,
-        features=features,
-        probes=probes,
-        shifts=(),
-    )
+    sums = GivenSums.of_rows(n, unit, features, probes)
     runs = [sums.stages(plan, last_is_cast=False) for plan in ways]
     return envelope(*(sum((stage.error for stage in run), Error()) for run in runs))

@@ -12,14 +12,12 @@ from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, Rounding, fp32
+from tolmodel.model.allowances import FEW_ROUNDINGS
 from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.sums.additions import regridding
 from tolmodel.model.sums.base import Stage, Sums, View
 from tolmodel.model.sums.summation_trees import Plan, plans
-
-# With more, a normal tail lies far enough above that of bounded errors to cover a missed scenario.
-_FEW_ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -130,7 +128,7 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
         unit=sums.unit,
         noisy_reference=other is not None,
         magnitude=sums.magnitude * sums.unit / side.divisor,
-        sparse_tail=not problem.has_tensors and _narrowest_roundings(actual) <= _FEW_ROUNDINGS,
+        sparse_tail=not problem.has_tensors and _narrowest_roundings(actual) <= FEW_ROUNDINGS,
     )
     return Comparison(sums, actual, expected, inputs, dist)
 

@@ -5,14 +5,14 @@ from itertools import groupby
 
 import numpy as np
 
-from tolmodel.formats import Array
+from tolmodel.formats.format import ROUNDING_WORDS
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.numerics import exceeded
 from tolmodel.model.sums.base import Stage, Sums
 from tolmodel.model.sums.comparison import Comparison, Outcome, Side, typical_size
 from tolmodel.model.sums.summation_trees import Level
 
-_MODES = {"nearest": "to nearest", "stochastic": "stochastically", "truncate": "toward zero"}
 # By whose accumulator it is that stalls.
 STALL_ADVICE = {
     "kernel": "Accumulate in a wider format, add as a tree, or use fewer terms; if the kernel "
@@ -47,7 +47,7 @@ def derivation(comparison: Comparison, side: Side, other: Side | None, rate: flo
 
     deviation = np.sqrt(dist.error.variance) * sums.unit
     chance = 10.0 ** min(round(math.log10(rate) / 2), -1)
-    usual, rare = (_exceeded(deviation, sums.weight, share) for share in (0.5, chance))
+    usual, rare = (exceeded(deviation, sums.weight, share) for share in (0.5, chance))
     if rare > 1.2 * usual > 0:
         steps.append(
             Step(
@@ -56,17 +56,7 @@ def derivation(comparison: Comparison, side: Side, other: Side | None, rate: flo
                 f"{round(1 / chance):,}",
             )
         )
-    for name, cast in (("result", dist.actual), ("reference", dist.expected)):
-        if cast is not None:
-            most = "half an ULP" if cast.rounding == "nearest" else "one ULP"
-            step = float(cast.format.spacing(dist.mean_magnitude))
-            steps.append(
-                Step(
-                    f"The {name} is last rounded {_MODES[cast.rounding]}, to {cast.format}",
-                    f"at most {most}, where ulp({dist.mean_magnitude:.3g}) = {step:.3g}",
-                )
-            )
-    return steps
+    return steps + dist.cast_steps()
 
 
 def _side_steps(who: str, outcome: Outcome, sums: Sums, scale: float) -> list[Step]:
@@ -84,7 +74,7 @@ def _side_steps(who: str, outcome: Outcome, sums: Sums, scale: float) -> list[St
 
 
 def _kind(level: Level) -> str:
-    rounding = f"in {level.format}, rounded {_MODES[level.rounding]}"
+    rounding = f"in {level.format}, rounded {ROUNDING_WORDS[level.rounding]}"
     if level.stores:
         return f"casts of partial sums to {level.format}"
     if level.core:
@@ -98,7 +88,7 @@ def _kind(level: Level) -> str:
 def _by_hand(stages: list[Stage], sums: Sums) -> str:
     """The textbook estimate for the outermost of these levels, which a reviewer can check."""
     stage = stages[-1]
-    peak = _exceeded(stage.peak, sums.weight, 0.5) * sums.unit
+    peak = exceeded(stage.peak, sums.weight, 0.5) * sums.unit
     step = float(stage.level.format.spacing(peak))
     text = f"partial sums reach about {peak:.3g}, where an ULP is {step:.3g}"
     if len(stages) > 1:
@@ -119,14 +109,6 @@ def _size(error: Error, sums: Sums, scale: float) -> str:
     return f"a deviation of {deviation:.2g}{biased}{divided}"
 
 
-def _exceeded(values: Array, weight: Array, chance: float) -> float:
-    """The value that is exceeded with this chance."""
-    values = np.broadcast_to(values, weight.shape)
-    order = np.argsort(-values)
-    place = int(np.searchsorted(np.cumsum(weight[order]), chance * weight.sum()))
-    return float(values[order[min(place, len(order) - 1)]])
-
-
 def stall_warning(comparison: Comparison) -> str | None:
     if stall := _stall(comparison.actual, comparison.sums):
         return f"The {stall}, so the pair must be very wide. {STALL_ADVICE['kernel']}"
@@ -143,7 +125,7 @@ def _stall(outcome: Outcome, sums: Sums) -> str | None:
         level = stage.level
         if level.rounding == "stochastic" or level.span <= 2 * level.part:
             continue
-        peak = _exceeded(stage.peak, sums.weight, 0.1) * sums.unit
+        peak = exceeded(stage.peak, sums.weight, 0.1) * sums.unit
         part = max(math.sqrt(level.part) * sums.typical_term, sums.magnitude * level.part / sums.n)
         # The sum that has stalled may rest just below the binade that stops it.
         if float(level.format.spacing(1.05 * peak)) > 2 * part * sums.unit > 0:

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, Format, fp64
+from tolmodel.formats import Array, fp64
 from tolmodel.model import sampling
 from tolmodel.model.analysis import GAIN
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import Cast, SampledErrors
 from tolmodel.model.sums.base import Sums
-from tolmodel.model.sums.comparison import Outcome, Side, outcome
+from tolmodel.model.sums.comparison import Side, outcome
 
 # Draws of the noise for each scenario. They are twice as wide as the noise, and weighted back.
 _DRAWS = 8
@@ -54,9 +53,9 @@ def fault_distributions(problem: Problem, sums: Sums, side: Side) -> dict[str, S
         "gain": dist(own + (GAIN - 1) * value, correct.cast),
         "dropped_term": dist(own - sums.one_term / side.divisor, correct.cast),
     }
-    narrow = side.dtypes[0] if side.dtypes[0].precision >= 8 else kernel.out_dtype
-    if sums.n > 2 and narrow.precision < kernel.accum_dtype.precision:
-        faulty = _with_accumulator(sums, side, narrow)
+    narrow = kernel.narrow_accumulator(side.dtypes[0])
+    if sums.n > 2 and narrow.accum_dtype.precision < kernel.accum_dtype.precision:
+        faulty = outcome(sums, replace(side, kernel=narrow, thread_partials=False))
         overflows = sum(faulty.overflows.values())
         dists["narrow_accumulator"] = dist(
             np.where(overflows, 1e30, noise(faulty.error)), faulty.cast
@@ -64,20 +63,6 @@ def fault_distributions(problem: Problem, sums: Sums, side: Side) -> dict[str, S
     if not kernel.out_dtype.holds(kernel.reduce_dtype) and kernel.rounding != "truncate":
         dists["truncation"] = dist(own, Cast(kernel.out_dtype, "truncate"))
     if "stochastic" in (kernel.rounding, kernel.accum_rounding):
-        plain: dict[str, Any] = {
-            name: "nearest"
-            for name in ("rounding", "accum_rounding")
-            if getattr(kernel, name) == "stochastic"
-        }
-        faulty = outcome(sums, replace(side, kernel=_in_sequence(replace(kernel, **plain))))
+        faulty = outcome(sums, replace(side, kernel=kernel.in_order().to_nearest()))
         dists["nearest"] = dist(noise(faulty.error), faulty.cast)
     return dists
-
-
-def _in_sequence(kernel: Kernel) -> Kernel:
-    return replace(kernel, order="sequential") if kernel.order == "any" else kernel
-
-
-def _with_accumulator(sums: Sums, side: Side, fmt: Format) -> Outcome:
-    kernel = replace(_in_sequence(side.kernel), accum_dtype=fmt, reduce_dtype=fmt, hardware="cpu")
-    return outcome(sums, replace(side, kernel=kernel, thread_partials=False))

@@ -15,6 +15,7 @@ from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array
 from tolmodel.model import sampling
 from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.one_rounding import repeats
 from tolmodel.model.sums.base import Stage, Sums, View
 from tolmodel.model.sums.operand_shifts import OperandShifts, shifted_sum
 from tolmodel.model.sums.row_features import Features, Probe
@@ -35,7 +36,6 @@ class GivenSums(Sums):
         self,
         n: int,
         unit: float,
-        *,
         weight: Array,
         value: Array,
         magnitude: float,
@@ -57,6 +57,14 @@ class GivenSums(Sums):
         self.one_term = self.total / n + features.scatter / math.sqrt(n) * z
         # Terms within a few ULPs of 16-bit formats of one another.
         self.alike = features.steadiness > 2**5 * math.sqrt(n)
+
+    @classmethod
+    def of_rows(
+        cls, n: int, unit: float, rows: Features, probes: Sequence[Probe] = ()
+    ) -> "GivenSums":
+        """One scenario for each row, with no bias."""
+        none = np.zeros_like(rows.total)
+        return cls(n, unit, none + 1 / len(none), rows.total, 0.0, none, rows, probes)
 
     @property
     def example(self) -> Array:
@@ -129,10 +137,8 @@ class GivenSums(Sums):
         elif level.rounding == "nearest" and level.source is not None:
             # Parts that differ by less than an ULP repeat their error.
             steps = math.sqrt(level.part / n) / (2 * u * share * np.maximum(rows.steadiness, 1e-9))
-            repeats = np.minimum(2 * np.exp(-2 * (np.pi * steps) ** 2), 1)
-            error += Error(
-                bias_radius=repeats * count * np.minimum(u * size, self.total * level.part / n)
-            )
+            most = count * np.minimum(u * size, self.total * level.part / n)
+            error += Error(bias_radius=repeats(steps, 1.0) * most)
         if level.core is not None:
             # Each product is cut at the last kept bit of the running sum or of the largest product.
             cut = level.core.aligned.eps**2 * (n * size**2 + level.core.width * self.squares) / 3

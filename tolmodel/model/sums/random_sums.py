@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 
 from tolmodel.describe.inputs import Distribution
 from tolmodel.describe.kernel import Kernel
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
+from tolmodel.model.allowances import RESOLUTION
 from tolmodel.model.errors.cumulants import Error, envelope
+from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS
+from tolmodel.model.numerics import power_below
 from tolmodel.model.sums.accumulation import Accumulation
 from tolmodel.model.sums.base import Stage, Sums, View, seen_as
 from tolmodel.model.sums.equal_terms import constant_errors, is_deterministic
@@ -28,20 +31,13 @@ Operand = tuple[Distribution, Format]
 # spread over this many binades; the last of these counts as zero.
 _NEAR, _CLOSE, _BINADES, _TOP = 1 / 2, 1 / 16, 12, 2
 _OPERAND_POINTS = 16384
-# That of an error spread evenly over a cell.
-_EVEN_KURTOSIS = 9 / 5
-# The cumulants come from a few thousand cells, so a deviation is good to 1-2%, and a
-# stretch of 1/32 of the additions can fall on the wrong side of a binade. This covers both.
-RESOLUTION = 0.04
 
 
 def check_range(operand: Operand, draws: int, rate: float, name: str = "an input") -> None:
     """Refuse inputs of which one in `draws` overflows its format more often than `rate`."""
     distribution, fmt = operand
     limit = fmt.max + float(fmt.spacing(fmt.max)) / 2
-    with np.errstate(over="ignore"):
-        low, high = distribution.score([-limit, limit])
-    if (chance := min(draws * (ndtr(low) + ndtr(-high)), 1)) > rate:
+    if (chance := min(draws * float(distribution.beyond(limit)), 1)) > rate:
         raise NoUsefulTolerance(
             f"{name} from {distribution} overflows {fmt} (largest value {fmt.max:g}) with chance "
             f"{chance:.2g} for each result, more than the flake rate allows. "
@@ -60,7 +56,7 @@ class RandomSums(Sums):
         typical = terms.size_exceeded(1 / 3) or terms.deviation or 1.0
         if not math.isfinite(terms.largest * n):
             raise NoUsefulTolerance("the sum overflows float64. Scale the inputs down.")
-        self.unit = 2.0 ** max(math.floor(math.log2(typical)), -1000)
+        self.unit = power_below(typical)
         self.terms, self.typical_term = (
             terms.scaled(1 / self.unit),
             typical / self.unit * bool(terms.largest),
@@ -128,7 +124,8 @@ class RandomSums(Sums):
             # A sum on a lattice r times finer than the output's is a tie once in r times.
             grids = self._accumulation.grids
             lattices = sum((1 - grids.inexact(step / r, self.n)) / r for r in (4, 16, 64))
-            ties = np.minimum(lattices * 2 + kernel.reduce_dtype.eps / kernel.out_dtype.eps, ties)
+            # Each of these lattices also stands for the one twice as coarse, with twice its ties.
+            ties = np.minimum(2 * lattices + kernel.reduce_dtype.eps / kernel.out_dtype.eps, ties)
         # Results that hardly vary have no uniform place in their cell.
         return np.where(self._partial.spread(self.n) < step, 1.0, ties / 2)
 
@@ -151,7 +148,7 @@ class RandomSums(Sums):
             rms = shift.tiny_rms / self.unit
             square = (rms * math.prod(other.rms for other in others)) ** 2
             absolute += square
-            fourth += square**2 * max(_EVEN_KURTOSIS * math.prod(o.kurtosis for o in others) - 3, 0)
+            fourth += square**2 * max(EVEN_KURTOSIS * math.prod(o.kurtosis for o in others) - 3, 0)
             most += math.sqrt(3) * rms * math.prod(other.extreme for other in others)
         absolute *= self.n
         relative = sum(shift.variance for shift in shifts)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tolmodel.formats import Array, Format
+from tolmodel.model.allowances import NOISE_DEVIATIONS
 
 # Local structure is read from sums of this many neighbours, and strides up to _LANES are tried.
 _NEIGHBOURS, _LANES = 16, 256
@@ -19,9 +20,6 @@ _SHORT = 8
 _SPECTRA, _PEAK = 8, 28
 _SEGMENT = 2**17
 _MOST_POINTS = 4096
-# A sum of errors counts as a bias only by what it exceeds this many deviations of its noise.
-# What stays below is covered by the variance, whose ULPs are taken at their largest.
-_NOISE = 2.5
 
 # Reads columns start to stop of some rows, in float64.
 Reader = Callable[[int, int], Array]
@@ -59,6 +57,15 @@ class Features:
 
     def columns(self) -> list[Array]:
         return [*list(vars(self).values())[:-1], *self.coherence]
+
+    @classmethod
+    def shuffled(cls, total: Array, squares: Array, n: int, correction: float = 1.0) -> "Features":
+        """Those of n terms in a random order. `correction` multiplies their squared scatter."""
+        size, none = np.abs(total), np.zeros_like(total)
+        scatter = np.sqrt(np.maximum(squares - total * total / n, 0) * correction)
+        return cls(
+            size, np.sqrt(squares), scatter, none, none, size / (scatter + 1e-18 * size + 1e-300)
+        )
 
     @classmethod
     def from_columns(cls, columns: Sequence[Any]) -> "Features":
@@ -162,12 +169,8 @@ def _periodic_drift(terms: Array) -> Array:
 def _measure_short(terms: Array, probes: int) -> tuple[Array, Features]:
     n = terms.shape[1]
     total, squares = terms @ np.ones(n), np.square(terms) @ np.ones(n)
-    scatter = np.sqrt(np.maximum(squares - total * total / n, 0) * (n / max(n - 1, 1)))
-    size, none = np.abs(total), np.broadcast_to(0.0, total.shape)
-    steadiness = size / (scatter + 1e-18 * size + 1e-300)
-    return total, Features(
-        size, np.sqrt(squares), scatter, none, none, steadiness, (none,) * probes
-    )
+    rows = Features.shuffled(total, squares, n, n / max(n - 1, 1))
+    return total, replace(rows, coherence=(rows.wander,) * probes)
 
 
 def _coherence(
@@ -190,10 +193,10 @@ def _coherence(
                 # Errors that repeat with the pattern cancel in the row, but not at its stride.
                 repeating[apart] = n * np.sqrt(_waves(error[apart]).sum(axis=1) / 2)
         sums, deviation = np.hstack(parts), math.sqrt(1 / 3 if probe.cut else 1 / 12)
-        overall = np.abs(sums.sum(axis=1)) + repeating - _NOISE * deviation * math.sqrt(n)
-        local = np.maximum(np.abs(sums) - 2 * _NOISE * deviation * math.sqrt(stretch), 0).sum(
-            axis=1
-        )
+        overall = np.abs(sums.sum(axis=1)) + repeating - NOISE_DEVIATIONS * deviation * math.sqrt(n)
+        local = np.maximum(
+            np.abs(sums) - 2 * NOISE_DEVIATIONS * deviation * math.sqrt(stretch), 0
+        ).sum(axis=1)
         bias = np.maximum(bias, step * np.maximum(overall, local))
     return bias / (n * probe.format.unit_roundoff * reach)
 

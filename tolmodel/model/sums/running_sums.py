@@ -15,13 +15,12 @@ from scipy.special import ndtri
 
 from tolmodel.formats import Array
 from tolmodel.model import sampling
+from tolmodel.model.allowances import FEW_TERMS, MORE_SCENARIOS
 from tolmodel.model.sums.partial_sums import PartialSums
 from tolmodel.model.sums.summation_trees import Plan, groups_by_level
 
 SCENARIOS = 4096
-# A sum of this few terms fails only in thin slices of its paths, just past a power of two, so it
-# gets more scenarios. One addition alone is not sampled: the distribution treats it exactly.
-_FEW_TERMS, _MORE = range(3, 7), 4
+
 _PLAIN_SCENARIOS = 512
 # The lesser shapes get the variance 1 / (1 - tilt * eigenvalue / largest), one tilt in turn.
 _TILTS = np.array([0.0, 0.3, 0.55, 0.8, 0.95])
@@ -81,7 +80,7 @@ def weighted_paths(sums: PartialSums, n: int, plans: list[Plan]) -> Paths:
         form += rows.T @ rows
     basis, strengths = _shapes(form, root)
 
-    count = SCENARIOS * (_MORE if n in _FEW_TERMS else 1)
+    count = SCENARIOS * (MORE_SCENARIOS if n in FEW_TERMS else 1)
     shapes = _tilted(strengths, count)[: len(root)]
     scores = basis @ shapes
     if not sums.normal:

@@ -9,6 +9,7 @@ from scipy.special import ndtri
 
 from tolmodel.describe.inputs import Distribution, Normal
 from tolmodel.formats import Array, Format
+from tolmodel.model.numerics import exceeded
 from tolmodel.model.sampling import REACH, even, mass_between, normal_density, stretched_scores
 
 # An operand with no more values than this is listed value by value, which is exact.
@@ -59,9 +60,7 @@ class Terms:
 
     def size_exceeded(self, chance: float) -> float:
         """The magnitude that a term exceeds with this chance."""
-        order = np.argsort(-np.abs(self.value))
-        place = int(np.searchsorted(np.cumsum(self.mass[order]), chance))
-        return float(abs(self.value[order[min(place, len(order) - 1)]]))
+        return exceeded(np.abs(self.value), self.mass, chance)
 
     def scaled(self, factor: float) -> "Terms":
         low = self.low * factor

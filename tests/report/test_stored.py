@@ -1,0 +1,64 @@
+"""A pickled Tolerance is small, keeps its pair, and opens in every later release."""
+
+import io
+import os
+import pickle
+import pickletools
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import tolmodel
+from tolmodel import blocked, recommend, uniform
+
+FIRST_RELEASE = "a2e55d6"
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "description"),
+    [
+        ("matmul", ("e4m3", "e5m2"), dict(k=64, out_dtype="bf16", bias=uniform())),
+        ("sum", "fp16", dict(n=99, order=blocked(8), reference=dict(accum_dtype="fp16"))),
+        ("quantize", "mxfp4", dict(numel=4096, reference=torch.float32)),
+    ],
+)
+def test_a_described_tolerance_is_small_and_names_no_private_class(op, dtype, description):
+    tol = recommend(op, dtype, **description)
+    data = pickle.dumps(tol)
+    assert len(data) < 4096
+    names = [x for _, x, _ in pickletools.genops(data) if str(x).startswith("tolmodel")]
+    assert names == [tolmodel.Tolerance.__module__]
+    assert pickle.loads(data).explain() == tol.explain()
+
+
+def test_another_releases_pair_is_kept_and_the_text_says_so():
+    state = recommend("sum", "bf16", n=8).__getstate__() | {"pair": (0.5, 0.25), "version": "9.9"}
+    tol = tolmodel.Tolerance.__new__(tolmodel.Tolerance)
+    tol.__setstate__(state)
+    assert tuple(pickle.loads(pickle.dumps(tol))) == (0.5, 0.25)
+    assert "9.9 stored" in tol.explain()
+
+
+def test_the_first_releases_pickles_open_whole(tmp_path):
+    command = ["git", "archive", FIRST_RELEASE, "tolmodel"]
+    archive = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip("the first release is not in this checkout's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path, filter="data")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, HERE / "old_pickles.py", tmp_path], env=environment, check=True)
+    paths = sorted(tmp_path.glob("*.pickle"))
+    assert len(paths) == 29
+    for path in paths:
+        assert b"law" in path.read_bytes()
+        (pair, basis, caught), tol = pickle.loads(path.read_bytes())
+        assert (tuple(tol), tol.basis) == (pair, basis)
+        assert ("zeros" in caught) == ("zeros" in tol.caught)
+        assert f"atol={pair[0]!r}" in tol.explain()
+        assert pickle.loads(pickle.dumps(tol)) == tol

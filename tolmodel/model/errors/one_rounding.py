@@ -1,0 +1,28 @@
+"""What is true of a single rounding, whatever computes the value."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tolmodel.formats import Array
+from tolmodel.model.errors.cumulants import Error
+
+# The mean of (ULP / 2u x)^2 over a binade, for x evenly spread in its logarithm.
+BINADE_MEAN = 3 / (8 * math.log(2))
+# The fourth moment over the squared variance, for an error that is even over a cell.
+EVEN_KURTOSIS = 9 / 5
+
+
+def within(bound: Any) -> Error:
+    """An error that is uniform up to this bound."""
+    return Error(variance=bound * bound / 3, cap=bound)
+
+
+def repeats(spread: Any, step: Any) -> Array:
+    """How much of one rounding error is shared by values that scatter normally by `spread`.
+
+    The error is a sawtooth of period `step`. Averaging damps its first harmonic by
+    exp(-2 (pi spread / step)^2) and the others by far more, so twice that covers them all.
+    """
+    return np.minimum(2 * np.exp(-2 * np.minimum(np.pi * spread / (step + 1e-300), 9) ** 2), 1)

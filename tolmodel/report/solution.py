@@ -1,0 +1,88 @@
+"""A pair with the analysis that gave it: what the texts and the audits read."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tolmodel import _issued
+from tolmodel.describe.problem import Problem
+from tolmodel.model.analysis import Analysis, Basis, ErrorDistribution, Step
+from tolmodel.model.fit import Fit
+from tolmodel.report import faults, migration
+
+
+class Pair:
+    """`**` reads keys() and [], while unpacking iterates; a Mapping would unpack to its keys."""
+
+    def keys(self) -> tuple[str, str]:
+        return "atol", "rtol"
+
+    def __getitem__(self: Any, key: str) -> float:
+        return {"atol": self.atol, "rtol": self.rtol}[key]
+
+    def __iter__(self: Any) -> Iterator[float]:
+        return iter((self.atol, self.rtol))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Solution(Pair, faults.Judged):
+    problem: Problem
+    analysis: Analysis
+    fit: Fit
+
+    def __post_init__(self) -> None:
+        # A pickle of release 0.1.0 calls the constructor with that release's objects.
+        if migration.is_old(self.analysis):
+            vars(self).update(migration.upgraded(self.problem, self.analysis, self.fit))
+
+    @cached_property
+    def atol(self) -> float:
+        return float(self.fit.atol)
+
+    @cached_property
+    def rtol(self) -> float:
+        return _issued.own(self, self.fit.rtol)
+
+    @property
+    def flake_rate(self) -> float:
+        """At most this share of a correct kernel's runs has a failing element."""
+        return self.problem.flake_rate
+
+    @property
+    def crossover(self) -> float:
+        """The magnitude of `expected` above which rtol carries the test."""
+        return self.atol / self.rtol if self.rtol else math.inf
+
+    @property
+    def basis(self) -> Basis:
+        """How the weakest term is known: "proved", "modelled", "simulated" or "stated"."""
+        return self.analysis.basis
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """The derivation, from the roundings to the pair."""
+        return self.analysis.steps + self.fit.steps
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        """Why the test around this pair is weak, and what to change."""
+        numel = self.problem.numel
+        if not numel or not faults.zeros_pass(self.analysis, numel, *self):
+            return self.analysis.warnings
+        return (
+            *self.analysis.warnings,
+            "an all-zero output would pass: the band is as large as the result itself. "
+            "Test with a wider accumulator or output format, fewer terms, or inputs whose results "
+            "are well above atol.",
+        )
+
+    @property
+    def catch_rates(self) -> dict[str, float]:
+        """For each fault, the share of runs that fail."""
+        return faults.catch_rates(self._faults, self.problem.numel, *self)
+
+    @cached_property
+    def _faults(self) -> Mapping[str, ErrorDistribution]:
+        return self.analysis.faults()
