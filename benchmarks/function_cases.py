@@ -207,3 +207,44 @@ def transformer_block(x, qkv, out, up, down, bug=False):
     mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=(16 + bug) ** -0.5)
     x = x + mixed.transpose(1, 2).reshape(x.shape) @ out.T
     return x + F.gelu(F.layer_norm(x, (64,)) @ up.T) @ down.T
+
+
+_FITTED = set(CASES)
+
+
+@case((7, 1000), weight(300, 1000), weight(300, 1000))
+def geglu(x, gate, up, bug=False):
+    return F.gelu(short(x, bug) @ gate.T, approximate="tanh") * (x @ up.T)
+
+
+@case((40, 48), (40, 48))
+def contrastive_loss(x, y, bug=False):
+    scores = F.normalize(x, dim=-1) @ F.normalize(y, dim=-1).T / (0.075 if bug else 0.07)
+    return scores.logsumexp(0) - scores.diagonal()
+
+
+@case(((3, 5000), 12))
+def soft_capped_softmax(x, bug=False):
+    return (torch.tanh(x / 6) * (5.8 if bug else 6)).softmax(-1)
+
+
+@case((3, 24, 130), weight(24, 1, 5))
+def depthwise_conv_mish(x, w, bug=False):
+    y = F.conv1d(short(x, bug), w, padding=2, groups=24)
+    return F.mish(y).mean(-1)
+
+
+@case((2, 150, 12), (2, 150, 12), (2, 150, 20))
+def linear_attention(q, k, v, bug=False):
+    q, k = F.softplus(q), F.softplus(k)
+    return q @ (short(k.mT, bug) @ v) / (q @ k.sum(1)[..., None])
+
+
+@case((33, 9, 17), (17,), (17,))
+def modulated_norm(x, scale, shift, bug=False):
+    variance, mean = torch.var_mean(x, -1, correction=int(bug), keepdim=True)
+    return (x - mean) / (variance + 1e-5).sqrt() * (1 + scale) + shift
+
+
+# No allowance was fitted to these functions, nor to their sizes.
+HELD_OUT = set(CASES) - _FITTED

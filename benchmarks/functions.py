@@ -1,6 +1,7 @@
 """recommend_for on whole functions, forward and backward: false alarms, slack, faults and cost.
 
-python -m benchmarks.functions [--seeds 2] [--compile bf16] [--only NAME ...] [--cost]
+python -m benchmarks.functions [--seeds 2] [--compile bf16] [--only NAME ...] [--held-out]
+    [--cost]
 """
 
 import argparse
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 import tolmodel
-from benchmarks.function_cases import CASES, draw
+from benchmarks.function_cases import CASES, HELD_OUT, draw
 from tolmodel.formats import as_format
 from tolmodel.model.fit import fit
 from tolmodel.report.defaults import library_defaults
@@ -81,6 +82,9 @@ def measure(name, dtype, seed, compiled, hardware, tally):
         )
         tols = [tol for tol in (*as_tuple(found.outputs), *found.gradients) if tol]
         upstream, loose = as_tuple(found.grad_outputs), [loosened(tol) for tol in tols]
+        tally["widened", reference, dtype] += [
+            any("Eager" in step.title for step in tol.steps) for tol in tols
+        ]
         largest = [0.0] * len(tols)
         for other in range(OTHER_INPUTS, -1, -1):
             inputs = draw(name, DTYPES[dtype], seed + 1000 * other)
@@ -89,9 +93,11 @@ def measure(name, dtype, seed, compiled, hardware, tally):
             pairs, where = comparisons(correct, exact, reference), "other" if other else "own"
             for i, tol in enumerate(tols):
                 shares = [used(a[i], b[i], *tol) for a, b in pairs]
-                tally[where, reference, dtype] += [share > 1 for share in shares]
+                # The pair is widened to cover its own eager run, which therefore proves nothing.
+                fair = [x for x in pairs if other or not any(y is correct["eager"] for y in x)]
+                tally[where, reference, dtype] += [used(a[i], b[i], *tol) > 1 for a, b in fair]
                 tally["loose", where, reference, dtype] += [
-                    used(a[i], b[i], *loose[i]) > 1 for a, b in pairs
+                    used(a[i], b[i], *loose[i]) > 1 for a, b in fair
                 ]
                 if max(shares) > 1:
                     tqdm.write(
@@ -161,6 +167,7 @@ def report(tally, names, dtypes):
         row(f"reference={reference}: allowed / largest error, median", ("slack", reference), median)
         row("the same over own and other inputs", ("slack, all inputs", reference), median)
         row("the same, outputs alone", ("slack, forward", reference), median)
+        row("pairs widened to cover the eager run", ("widened", reference), count)
         for where in ("own", "other"):
             row(f"false alarms on {where} inputs", (where, reference), count)
             row(f"the same at flake_rate={LOOSE}", ("loose", where, reference), share)
@@ -213,7 +220,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--only", nargs="+", choices=CASES)
+    parser.add_argument(
+        "--held-out", action="store_true", help="functions that nothing was fitted to"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument(
         "--compile",
@@ -227,6 +237,7 @@ def main():
     parser.add_argument("--cost", action="store_true", help=cost.__doc__)
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
+    options.only = options.only or [x for x in CASES if (x in HELD_OUT) == options.held_out]
     if options.cost:
         return cost()
     tally, jobs = defaultdict(list), [(n, d) for n in options.only for d in options.dtypes]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tolmodel.tracing import simulation
+from tolmodel.tracing import analysis, simulation
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +12,9 @@ def fewest_runs(monkeypatch):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         yield
+
+
+@pytest.fixture
+def simulation_alone(monkeypatch):
+    """A pair is widened to cover its own eager run, which could then never fail it."""
+    monkeypatch.setattr(analysis, "_eager_excess", lambda *_: (0.0, 0.0))

@@ -27,10 +27,11 @@ def used(actual, expected, tol):
 
 
 def against_float64(fn, *args, **options):
-    """The share of its band that eager torch uses, where nothing gives a warning."""
+    """The share of its band that eager torch uses, where it did not itself widen the band."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", ToleranceWarning)
         tol = recommend_for(fn, *args, reference="exact", **options)
+    assert not any("Eager" in step.title for step in tol.steps)
     return used(fn(*(x.clone() for x in args)), fn(*(x.double() for x in args)), tol)
 
 
@@ -109,6 +110,7 @@ def test_tensor_cores_widen_a_float32_convolution():
     assert used(F.conv2d(*cut), F.conv2d(x, w), gpu) < 1 < used(F.conv2d(*cut), F.conv2d(x, w), cpu)
 
 
+@pytest.mark.usefixtures("simulation_alone")
 def test_gradients_of_a_module():
     module = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.BatchNorm1d(16)).to(bf16)
     module[0].bias.requires_grad_(False)
@@ -193,6 +195,7 @@ def test_torchs_own_optimizer_is_followed():
     assert 0.1 < against_float64(step, randn(512) / 20, randn(512)) <= 1
 
 
+@pytest.mark.usefixtures("simulation_alone")
 def test_autocast_counts_inside_and_outside():
     x, w = torch.randn(32, 64), torch.randn(64, 64).requires_grad_()
     inside = recommend_for(torch.autocast("cpu")(mlp), x, w, reference="exact")
@@ -217,6 +220,7 @@ def test_float64_has_errors_too():
         lambda x, w: (x @ w * 1.1).to(torch.float8_e4m3fn).to(x.dtype),
     ],
 )
+@pytest.mark.usefixtures("simulation_alone")
 def test_a_jump_warns_and_is_covered(fn):
     x, w = randn(512, 32), randn(32, 32)
     with pytest.warns(ToleranceWarning) as raised:
@@ -243,7 +247,8 @@ def test_a_stall_warns_and_is_covered(fn):
     with pytest.warns(ToleranceWarning) as raised:
         tol = recommend_for(fn, x, reference="exact")
     assert "stall" in str(raised[0].message)
-    assert 0.05 < used(fn(x), fn(x.double()), tol) <= 1
+    other = x.flip(1) * 0.9
+    assert 0.05 < used(fn(other), fn(other.double()), tol) <= 1
 
 
 def test_an_unknown_op_names_itself_until_it_has_a_rule():
@@ -290,3 +295,17 @@ def test_verify_says_when_the_module_has_been_converted_since():
         module.double()
         with pytest.raises(ValueError, match="call recommend_for again"):
             tolmodel.verify(tol, trials=2)
+
+
+@pytest.mark.filterwarnings("error::tolmodel.ToleranceWarning")
+@pytest.mark.parametrize("dtype", [bf16, torch.float32])
+def test_an_overflow_on_the_way_to_zero_does_not_widen_the_whole_pair(dtype):
+    def swiglu(x, y):
+        return F.silu(x) * y
+
+    x, y = (40 * torch.randn(2, 64, 256)).to(dtype)
+    eager, exact = swiglu(x, y), swiglu(x.double(), y.double())
+    assert ((eager == 0) & (exact.abs() > 1e-37)).any()
+    tol = recommend_for(swiglu, x, y, reference="exact")
+    assert used(eager, exact, tol) <= 1
+    assert tol.atol < torch.finfo(dtype).eps * exact.abs().mean() / 10

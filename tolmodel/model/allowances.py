@@ -38,6 +38,22 @@ DRAWS_INTEGRAL = 1.25
 AVERAGES_MARGIN, MOST_GROUPS = 1.25, 256
 # The error of a cosine that a test evaluates in float32, in ULPs: torch's was measured at up to 5.
 COSINE_ULPS = 16
+# A faulty layer's error, as a share of the modelled one, which takes each ULP at its largest and
+# each bias at the end of its sum. Fitted to the faults of tests/ops/test_layers.py.
+CENTRAL_ERROR = 0.5
+
+# The tracer's were fitted to the functions of benchmarks.functions; `--held-out` runs others.
+# What a 16-bit op does in float32 is left out where it is only a small relative error. This share
+# of the result's unit roundoff stands for it: 2^-19 for float16, a few ULPs of float32.
+LEFT_OUT = 2.0**-8
+# A few large deviations may make up most of an output's squared error. So where eager torch's is
+# compared with the simulated one, the elements count as at most this many independent ones.
+TRUSTED_ELEMENTS = 4
+# Decisions are tried under this many times the noise, both ways. That turns most of those within
+# seven deviations of their threshold, which is as far as a rate of 1e-12 for each reaches.
+STRESS = 8.0
+# From this many terms on, partial sums that cancel are taken to wander over whole binades.
+WANDERING_TERMS = 16
 
 
 def sampled_share(rate: float, *, few_roundings: bool) -> float:

@@ -17,17 +17,11 @@ from tolmodel.model.analysis import Alternative, Analysis
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.layers.faults import fault_distributions
 from tolmodel.model.layers.outputs import Piece, summarise
-from tolmodel.model.layers.roundings import FUNCTION_ULPS
 from tolmodel.model.layers.rows import Rows, drawn_rows
 from tolmodel.model.sums.derivation import STALL_ADVICE
 from tolmodel.model.sums.random_sums import check_range
 from tolmodel.ops.base import COMMON_ARGUMENTS, NOTHING_TO_COMPARE, Lines, Op, independent_rows
 
-_ROUNDINGS = (
-    "Rounding errors are independent, apart from the bias of terms that are lost or repeat. "
-    f"exp, log and rsqrt are within {FUNCTION_ULPS} ULP of accum_dtype, which holds every "
-    "intermediate."
-)
 _STALLS = {
     side: f"The {side}'s accumulator can stall: it loses a tenth or more of a row's sum, so the "
     f"pair must be very wide. {advice}"
@@ -50,7 +44,11 @@ class Layer(Op):
         """How many rows one run compares."""
 
     def assumptions(self, problem: Problem) -> list[str]:
-        return [_ROUNDINGS]
+        return [
+            "Rounding errors are independent, apart from the bias of terms that are lost or "
+            f"repeat. exp, log and rsqrt are within {problem.kernel.device.function_ulps} ULP of "
+            "accum_dtype, which holds every intermediate."
+        ]
 
     def alternatives(self, problem: Problem) -> list[Alternative]:
         kernel = problem.kernel

@@ -88,7 +88,7 @@ class RmsNorm(RowLayer):
         return [fused] * self._casts_early(problem) + super().alternatives(problem)
 
     def _casts_early(self, problem: Problem) -> bool:
-        return not self.centred and len(problem.inputs) > 1 and runs(problem)[0].narrow_allowance
+        return len(problem.inputs) > 1 and bool(runs(problem)[0].stored)
 
 
 @register

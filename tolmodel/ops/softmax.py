@@ -19,10 +19,6 @@ from tolmodel.ops.base import Lines, register
 from tolmodel.ops.layer import RowLayer
 
 
-def _narrow_on_cpu(problem: Problem) -> bool:
-    return runs(problem)[0].narrow_allowance and problem.kernel.device.cpu
-
-
 @register
 class Softmax(RowLayer):
     name = "softmax"
@@ -48,15 +44,11 @@ class Softmax(RowLayer):
             raise ValueError(f"a row of inputs is all -inf, so its {self.name} is NaN")
         return rows
 
-    def allowance(self, problem: Problem) -> str | None:
-        """What torch's op stores in the output's format, where that is allowed for."""
-        return "exp(x - max), along an inner axis on a CPU," if _narrow_on_cpu(problem) else None
-
     def assumptions(self, problem: Problem) -> list[str]:
         found = [*super().assumptions(problem), "The row's maximum is subtracted first."]
-        if stored := self.allowance(problem):
+        if stored := runs(problem)[0].stored:
             found.append(
-                f"Allows for torch's {self.name}, which stores {stored} in "
+                f"Allows for torch's {self.name}, which may store {', '.join(stored)} in "
                 f"{problem.kernel.out_dtype}. State accum_dtype or order to remove this allowance."
             )
         return found
@@ -64,7 +56,7 @@ class Softmax(RowLayer):
     def alternatives(self, problem: Problem) -> list[Alternative]:
         accum, out = problem.kernel.accum_dtype, problem.kernel.out_dtype
         wide = Alternative(f"every intermediate stays in {accum}", {"accum_dtype": accum})
-        found = [wide] * bool(self.allowance(problem))
+        found = [wide] * bool(runs(problem)[0].stored)
         if runs(problem)[0].narrow_allowance and out in (bf16, fp16):
             narrow = self.both(problem, accum_dtype=out, order="tree")
             found.append(Alternative(f"every intermediate is in {out}, as in JAX", narrow))
@@ -77,9 +69,6 @@ class LogSoftmax(Softmax):
     summary = "x less the logarithm of the sum of exp(x), along rows of n"
     irrational = False
     outputs = staticmethod(softmax.log_softmax)
-
-    def allowance(self, problem: Problem) -> str | None:
-        return "a row's total and its logarithm, on a CPU," if _narrow_on_cpu(problem) else None
 
 
 @register
@@ -102,6 +91,3 @@ class LogSumExp(Softmax):
         # Such a row gives -inf exactly. So does a lone zero give zero.
         lone = np.where(np.arange(rows.x.shape[1]), -np.inf, 0.0)
         return replace(rows, x=np.where(np.isinf(rows.x.max(axis=1, keepdims=True)), lone, rows.x))
-
-    def allowance(self, problem: Problem) -> str | None:
-        return "every intermediate" if runs(problem)[0].narrow_allowance else None

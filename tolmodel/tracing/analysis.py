@@ -4,35 +4,33 @@ import math
 from functools import partial
 
 import numpy as np
-import torch
 from scipy.special import fdtri, stdtrit
 
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
+from tolmodel.model.allowances import LEFT_OUT, TRUSTED_ELEMENTS
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.deviations import independent_elements, spread
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
+from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS
 from tolmodel.model.fit import Fit, fit
 from tolmodel.model.numerics import power_below
 from tolmodel.model.output_faults import output_faults
 from tolmodel.tracing.simulation import Evidence, Simulation
 
-# m uniform errors stay within sqrt(3 m) deviations. Past this many, that bound is of no use.
+# m uniform errors stay within sqrt(3 m) deviations. Past this many, that is beyond the 7 that a
+# normal error reaches with a chance of 1e-12, an element's rate by default.
 _FEW_ROUNDINGS = 16
 # Eager torch contradicts the simulation where chance would put it this far out so rarely.
 _SURPRISE = 1e-4
-# What a 16-bit op does in float32 is left out where it is only a small relative error. This share
-# of the result's unit roundoff stands for it: 2^-19 for float16, a few ULPs of float32.
-_LEFT_OUT = 2.0**-8
 
 
 def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Analysis, Fit]:
     """The analysis and the pair, which cover the eager run even where the simulation does not."""
     name, runs = problem.stated["op"], simulation.runs
     magnitude = _checked_magnitude(problem, one, name)
-    one.squares.div_(runs).sqrt_().div_(one.gain)  # From here on they are deviations.
     independent = independent_elements(np.stack(one.samples), problem.numel)
     largest = unexplained = 0.0
     if problem["covers_eager"]:
@@ -53,8 +51,9 @@ def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Anal
 
 
 def _usual_error(problem: Problem, one: Evidence, magnitude: float) -> float:
-    deviation = float(torch.linalg.vector_norm(one.squares)) / math.sqrt(problem.numel)
-    return math.hypot(deviation, problem.kernel.out_dtype.unit_roundoff * magnitude / math.sqrt(3))
+    return math.hypot(
+        one.typical, problem.kernel.out_dtype.unit_roundoff * magnitude / math.sqrt(3)
+    )
 
 
 def _eager_fails(one: Evidence, pair: Fit) -> bool:
@@ -73,26 +72,18 @@ def _analyse(
     excess: float,
 ) -> Analysis:
     out, numel = problem.kernel.out_dtype, problem.numel
-    history, deviation, runs = one.history, one.squares, simulation.runs
-    # The mean square of uniform errors varies 2.5 times less than that of normal ones.
+    runs = simulation.runs
     bounded = one.roundings <= _FEW_ROUNDINGS
     count = max(one.roundings, 1)
     exact = one.exact.cpu().numpy()
-    found = spread(
-        exact,
-        deviation.cpu().numpy(),
-        runs * 5 // 2 if bounded else runs,
-        independent,
-        problem.element_rate,
-    )
+    # A mean square has 2 / (kurtosis - 1) degrees of freedom for each run. Sums of uniform errors
+    # have at most those of one, so no more sampling noise is removed than there is.
+    freedom = int(runs * 2 / (EVEN_KURTOSIS - 1)) if bounded else runs
+    found = spread(exact, one.deviation.cpu().numpy(), freedom, independent, problem.element_rate)
     sides = 2 if _reference_errs(problem, one) else 1
     unit = power_below(max(found.deviation.max(), out.unit_roundoff * magnitude))
-    each = (
-        np.hypot(
-            found.deviation, found.value * out.unit_roundoff * _LEFT_OUT * bool(history.roundings)
-        )
-        / unit
-    )
+    left_out = found.value * out.unit_roundoff * LEFT_OUT * bool(one.history.roundings)
+    each = np.hypot(found.deviation, left_out) / unit
     radius = one.jump * math.sqrt(sides) + 2 * excess
     error = Error(
         bias=0 * each,
@@ -111,12 +102,11 @@ def _analyse(
         noisy_reference=sides == 2,
         magnitude=magnitude,
     )
-    typical = float(torch.linalg.vector_norm(deviation)) / math.sqrt(numel)
     steps = [
         Step(
             "Replay the function's ops in float64, with a random error in place of each rounding",
             f"over {runs} runs, E|result| = {magnitude:.3g} and the deviation before the last "
-            f"rounding is {typical:.2g}",
+            f"rounding is {one.typical:.2g}",
         ),
         Step(
             "Which operations contribute that error, by their share of its variance", _ranking(one)
@@ -167,7 +157,7 @@ def _analyse(
 
 def _checked_magnitude(problem: Problem, one: Evidence, name: str) -> float:
     out, total = problem.kernel.out_dtype, 0.0
-    for exact, squares in zip(one.exact.split(2**16), one.squares.split(2**16), strict=True):
+    for exact, squares in zip(one.exact.split(2**16), one.deviation.split(2**16), strict=True):
         size = exact.abs().nan_to_num_(math.nan, 0)
         total += float(size.sum())
         if math.isnan(total):
@@ -189,22 +179,21 @@ def _eager_excess(
     out = problem.kernel.out_dtype
     limit = -stdtrit(runs, _SURPRISE / 2 / problem.numel)
     largest = energy = outlier = 0.0
-    for error, exact, deviation in one.errors(one.eager, one.exact, one.squares):
+    for error, exact, deviation in one.errors(one.eager, one.exact, one.deviation):
         if not error.sum().isfinite():
             raise NoUsefulTolerance(
                 f"in eager torch the {name} overflows or is NaN where the true result is not. "
                 "Scale the inputs down, or pass fused=True if the kernel keeps float32 inside."
             )
         # Less the last rounding, the float32 work that is left out, and a turned decision.
+        # In float64 the true result is itself rounded.
         last = exact.abs().nan_to_num_(0, 0).clamp_min_(out.smallest_normal) * (
-            out.unit_roundoff * (1.1 + (out == fp64))
+            out.unit_roundoff * (1 + limit * LEFT_OUT + (out == fp64))
         )
         error = error.abs_().sub_(last).sub_(one.jump).clamp_min_(0)
         largest, energy = max(largest, float(error.max())), energy + float(error.square().sum())
         outlier = max(outlier, float(error.mul_(error > limit * deviation + last).max()))
-    expected = float(torch.linalg.vector_norm(one.squares)) ** 2
-    # A few large deviations may make up most of that, so the count of elements is not trusted far.
-    count = min(independent, 4)
+    expected, count = one.typical**2 * problem.numel, min(independent, TRUSTED_ELEMENTS)
     too_noisy = energy > expected * fdtri(count, count * runs, 1 - _SURPRISE)
     return largest, largest if too_noisy else outlier
 
@@ -290,8 +279,7 @@ def jump_warning(ops: str) -> str:
 
 def _warnings(one: Evidence, simulation: Simulation, excess: float) -> tuple[str, ...]:
     found = []
-    typical = float(torch.linalg.vector_norm(one.squares)) / math.sqrt(len(one.squares))
-    if one.jump > typical or _jumps(one, "hard"):
+    if one.jump > one.typical or _jumps(one, "hard"):
         covered = (
             f"covers steps of {one.jump:.3g}, and so is wide"
             if one.jump

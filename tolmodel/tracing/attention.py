@@ -1,19 +1,14 @@
 """Flash attention on any device, a block of queries at a time, with the roundings that it makes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from tolmodel.tracing.graph import Node
-from tolmodel.tracing.reductions import Arguments, add_sum_error, terms_of
-
-if TYPE_CHECKING:
-    from tolmodel.tracing.run import Context
+from tolmodel.platforms.intermediates import KEY_BLOCK, QUERY_BLOCKS, WEIGHTS
+from tolmodel.tracing.context import Arguments, Context
+from tolmodel.tracing.reductions import add_sum_error, terms_of
 
 OPS = (
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -22,23 +17,21 @@ OPS = (
     "_scaled_dot_product_cudnn_attention",
     "_scaled_dot_product_fused_attention_overrideable",
 )
-# torch's CPU kernel takes this many keys at a time.
-_KEY_BLOCK = 512
 
 
-def forward(at: Context, node: Node, a: Arguments) -> list[Tensor]:
-    out, values = at.zeros(node.results[0]), _per_head(a, "value")
+def forward(at: Context, a: Arguments) -> list[Tensor]:
+    out, values = at.zeros(at.node.results[0]), _per_head(a, "value")
     for rows, keys, weights in _blocks(at, a):
         total = weights.sum(-1, keepdim=True).clamp_min_(1)
         # The weights are rounded for the second product, but their sum is taken before that.
         largest = weights == 1
-        _rounded(at, weights).masked_fill_(largest, 1)
+        at.stored(WEIGHTS, weights).masked_fill_(largest, 1)
         out[..., rows, :] = _product(at, weights, values[..., keys, :]) / total
     return [out]
 
 
-def backward(at: Context, node: Node, a: Arguments) -> list[Tensor | None]:
-    grad, query = next(iter(a.values())), a["query"]
+def backward(at: Context, a: Arguments) -> list[Tensor | None]:
+    node, grad, query = at.node, next(iter(a.values())), a["query"]
     key, value = _per_head(a, "key"), _per_head(a, "value")
     dq, dk, dv = (torch.zeros_like(x) for x in (query, key, value))
     dbias = at.zeros(node.results[3]) if len(node.results) > 3 and node.results[3] else None
@@ -56,7 +49,7 @@ def backward(at: Context, node: Node, a: Arguments) -> list[Tensor | None]:
             # torch's CPU kernel keeps these running sums in the narrow format.
             part = total[..., keys, :]
             _rounded(at, part).add_(_product(at, left.mT, right))
-    if at.noise and (stored := (key.shape[-2] - 1) // _KEY_BLOCK):
+    if at.noise and (stored := (key.shape[-2] - 1) // KEY_BLOCK):
         at.noise.round(dq, node.narrow, math.sqrt(stored))
     heads = a["key"].shape[-3]
     if heads != query.shape[-3]:
@@ -70,7 +63,7 @@ def _blocks(at: Context, a: Arguments) -> Iterator[tuple[slice, slice, Tensor]]:
     """exp(score - its row's largest), for blocks of queries as long as the CPU kernel's."""
     query, key = a["query"], _per_head(a, "key")
     mask, length = a.get("attn_mask", a.get("attn_bias")), query.shape[-2]
-    step = 32 if length < 192 else 64 if length < 768 else 256
+    step = next(block for limit, block in QUERY_BLOCKS if length < limit)
     for start in range(0, length, step):
         rows = slice(start, start + step)
         keys = slice(0, start + step if a["is_causal"] else None)
@@ -86,7 +79,7 @@ def _blocks(at: Context, a: Arguments) -> Iterator[tuple[slice, slice, Tensor]]:
             at.noise.round(scores, at.node.wide, math.sqrt(3))
         scores.sub_(scores.amax(-1, keepdim=True).nan_to_num(0, 0, 0)).exp_()
         if wide:
-            at.noise.round(scores, at.node.wide, 2 * at.noise.library_ulps)
+            at.noise.round(scores, at.node.wide, 2 * at.node.kernel.device.function_ulps)
         yield rows, keys, scores
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, as_format, fp32
 
 
@@ -27,6 +28,7 @@ class Rule:
     exponent, divisor: the argument that a kernel may multiply by log2(e), or invert, first.
     jump: its result, or that of the argument `decides`, is discontinuous. A "hard" one is
         meant to be, while a "soft" one, such as a comparison, often selects between equal values.
+    layer: its name in the table of narrow intermediates.
     """
 
     kind: Literal["exact", "pointwise", "mixing", "random"]
@@ -38,6 +40,7 @@ class Rule:
     divisor: str | None = None
     jump: Literal["hard", "soft"] | None = None
     decides: str | None = None
+    layer: str = ""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,9 @@ class Node:
     # The format of the op's own narrow intermediates, and what its inputs have been through.
     narrow: Format
     before: History
+    # The platform as it was set when the op ran, and the intermediates that it stores narrow.
+    kernel: Kernel
+    stored: tuple[str, ...] = ()
     notes: Notes = field(default_factory=Notes)
     # Stores that no later op needs.
     frees: list[Store] = field(default_factory=list)

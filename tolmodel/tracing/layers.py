@@ -1,53 +1,41 @@
-"""The errors that compound pointwise ops, softmax and layer norm make before their last rounding.
+"""The errors that compound pointwise ops and layer norm make before their last rounding.
 
 A rounding errs by at most u times its result, so its deviation is at most u / sqrt(3) times that.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tolmodel.model.sums.closed_form import SumTerms
-from tolmodel.tracing.noise import gain, pieces
+from tolmodel.tracing.context import Arguments, Context
+from tolmodel.tracing.noise import pieces
 from tolmodel.tracing.reductions import (
-    Arguments,
     add_in_sequence,
     add_sum_error,
     kept_if_small,
-    negligible,
+    row_error,
     some_rows,
     terms_of,
 )
 
-if TYPE_CHECKING:
-    from tolmodel.tracing.run import Context
-
-
-def one_rounding(at: Context) -> float:
-    """The relative deviation of one rounding in the format that the op computes in."""
-    return at.node.wide.unit_roundoff * gain(at.node.wide) / math.sqrt(3)
-
 
 def cancelling(at: Context, a: Arguments, out: Tensor, least: float = 0.0) -> None:
     """A library function and a sum inside, whose terms are about as large as the first operand."""
-    if at.dominated and at.node.name in ("addcmul", "addcdiv", "lerp"):
+    if at.negligible() and at.node.name in ("addcmul", "addcdiv", "lerp"):
         return
     first = next(iter(a.values()))
     if not isinstance(first, Tensor) or least:
         first = out.new_tensor(max(least, abs(a.get("start") or 0)))
-    size = 2 * one_rounding(at) * at.noise.library_ulps
-    at.noise.add(out, lambda _, x: x.abs() * size, first)
+    at.noise.add(out, lambda _, x: x.abs() * at.one_function, first)
 
 
 def saturating(at: Context, a: Arguments, out: Tensor) -> None:
     """The slope of x * s(x) holds x * (1 - s), which errs by x roundings until s rounds to 1."""
     cancelling(at, a, out)
-    digits, size = -math.log(at.node.wide.unit_roundoff), 2 * one_rounding(at)
+    digits, size = -math.log(at.node.wide.unit_roundoff), 2 * at.one_rounding
 
     def lever(x: Tensor) -> Tensor:
         if a.get("approximate") != "tanh":
@@ -76,7 +64,7 @@ def subnormal(at: Context, a: Arguments, out: Tensor) -> None:
 
 def complex_parts(at: Context, a: Arguments, out: Tensor) -> None:
     """Each part is a sum of products, which errs with the modulus."""
-    at.noise.add(out, lambda z: z.abs() * one_rounding(at))
+    at.noise.add(out, lambda z: z.abs() * at.one_rounding)
 
 
 def stated_ulps(ulps: float) -> Callable[..., None]:
@@ -88,84 +76,6 @@ def stated_ulps(ulps: float) -> Callable[..., None]:
     return inner
 
 
-def _row_error(at: Context, terms: SumTerms, x: Tensor, axes: list[int]) -> Tensor:
-    """One draw of the error of each row's sum."""
-    total = x.sum(axes, keepdim=True)
-    size = (
-        terms.total * total.square() + terms.squares * x.square().sum(axes, keepdim=True)
-    ).sqrt()
-    return size * at.noise.normal(size) + total * (terms.drift * at.noise.bias())
-
-
-def _axis(a: Arguments, out: Tensor) -> tuple[int, int]:
-    return (a["dim"] % out.ndim, out.shape[a["dim"]]) if out.numel() > 1 else (0, 0)
-
-
-def softmax(at: Context, a: Arguments, out: Tensor) -> None:
-    axis, n = _axis(a, out)
-    if n and axis != out.ndim - 1:
-        # Along another axis, torch's CPU kernel stores each exponential before it divides.
-        at.noise.add(out, lambda p: p * (at.node.narrow.unit_roundoff / math.sqrt(3)))
-    if not n or (at.node.narrow != at.node.wide and n <= 2**12):
-        return  # A small relative error, which the last rounding dwarfs.
-    terms, u = terms_of(at, n, rows=lambda: some_rows(out, [axis])), one_rounding(at)
-    for (p,) in pieces(out, whole=[axis]):
-        p *= 1 + _row_error(at, terms, p, [axis])
-        # x - max is rounded, and a GPU rounds its product with log2(e); then exp and a division.
-        at.noise.add(
-            p,
-            lambda p: (
-                p.log().square_().add_(5).sqrt_().mul_(p).mul_(u * at.noise.library_ulps**0.5)
-            ),
-        )
-
-
-def log_softmax(at: Context, a: Arguments, out: Tensor) -> None:
-    axis, n = _axis(a, out)
-    if not n:
-        return
-    node = at.node
-    # torch's CPU kernel for the last axis rounds each row's sum, and then its logarithm.
-    fmt = node.narrow if axis == out.ndim - 1 else node.wide
-    log_sum = -out.amax(axis, keepdim=True)
-    rounded = log_sum.exp()
-    at.noise.round(rounded, fmt)
-    at.noise.round(rounded.log_(), fmt, 1 if fmt != node.wide else 2 * at.noise.library_ulps)
-    if fmt == node.wide or n > 2**12:
-        terms, u = terms_of(at, n, rows=lambda: some_rows(out, [axis]).exp()), one_rounding(at)
-        for y, x in pieces(out, a["self"], whole=[axis]):
-            y += _row_error(at, terms, y.exp(), [axis])
-            # Some kernels subtract max + log(sum) from x, and some subtract one after the other.
-            at.noise.add(y, lambda y, x: torch.hypot(y, x - y) * u, x)
-    out += log_sum - rounded
-
-
-def softmax_backward(at: Context, a: Arguments, out: Tensor) -> None:
-    """p * (g - sum(g * p)). CUDA rounds g * p to the narrow format first."""
-    axis, n = _axis(a, out)
-    narrow_product = at.noise.hardware != "cpu" and at.node.narrow != at.node.wide
-    if not n or (negligible(at, n) and not narrow_product):
-        return
-    terms = terms_of(at, n, operands=at.node.wide)
-    for dx, g, p in pieces(out, a["grad_output"], a["output"], whole=[axis]):
-        product = g * p
-        dx -= product
-        at.noise.round(product, at.node.narrow if narrow_product else at.node.wide)
-        dx += product + p * _row_error(at, terms, product, [axis])
-
-
-def log_softmax_backward(at: Context, a: Arguments, out: Tensor) -> None:
-    """g - exp(y) * sum(g)."""
-    axis, n = _axis(a, out)
-    if not n or negligible(at, n):
-        return
-    terms = terms_of(at, n, rows=lambda: some_rows(a["grad_output"], [axis]))
-    size = 2 * one_rounding(at) * at.noise.library_ulps
-    for dx, g, y in pieces(out, a["grad_output"], a["output"], whole=[axis]):
-        dx += y.exp() * _row_error(at, terms, g, [axis])
-        at.noise.add(dx, lambda dx, g: (g - dx).abs() * size, g)
-
-
 def _normalized(a: Arguments) -> tuple[list[int], int, Tensor]:
     x, shape = a["input"], a["normalized_shape"]
     weight = x.new_ones(()) if a["weight"] is None else a["weight"]
@@ -174,9 +84,9 @@ def _normalized(a: Arguments) -> tuple[list[int], int, Tensor]:
 
 def layer_norm(at: Context, a: Arguments, out: Tensor, mean: Tensor, rstd: Tensor) -> None:
     axes, n, weight = _normalized(a)
-    if not out.numel() or negligible(at, n):
+    if not out.numel() or at.negligible(n):
         return
-    terms, u = terms_of(at, n, rows=lambda: some_rows(a["input"], axes)), one_rounding(at)
+    terms, u = terms_of(at, n, rows=lambda: some_rows(a["input"], axes)), at.one_rounding
     # The terms of a normalized row have a mean square of 1; those of its variance, about 3.
     offset = (mean * rstd).abs()
     shift = (
@@ -204,12 +114,12 @@ def layer_norm_backward(
     x, grad = a["input"], a["grad_out"]
     if not x.numel():
         return
-    if dx is not None and not negligible(at, n):
-        terms, u = terms_of(at, n, operands=at.node.wide), one_rounding(at)
+    if dx is not None and not at.negligible(n):
+        terms, u = terms_of(at, n, operands=at.node.wide), at.one_rounding
         for out, g, v, m, r, w in pieces(dx, grad, x, a["mean"], a["rstd"], weight, whole=axes):
             # torch sums g * x and g apart, so a row far from zero cancels afterwards.
             g, scaled = g * w * r, v * r
-            moved = _row_error(at, terms, g, axes) * (1 + (m * r).abs()) + _row_error(
+            moved = row_error(at, terms, g, axes) * (1 + (m * r).abs()) + row_error(
                 at, terms, g * scaled, axes
             )
             out += moved * (1 + (scaled - m * r).abs()) / n
@@ -228,4 +138,4 @@ def layer_norm_backward(
             # On a CPU, each thread adds its rows in the format of the gradient.
             found = kept_if_small(at, name, squares)
             add_in_sequence(at, out, found, out.new_tensor(rows + 1), (rows * found).sqrt())
-            add_sum_error(at, out, SumTerms(0, 3 * one_rounding(at) ** 2, 0), found)
+            add_sum_error(at, out, SumTerms(0, 3 * at.one_rounding**2, 0), found)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tolmodel.formats import Format, fp64
-from tolmodel.platforms.hardware import HARDWARE
 
 # Temporaries of this many float64 values stay in a CPU's cache. A GPU wants more work per launch.
 _PIECE, _GPU_PIECE = 2**15, 2**22
@@ -23,13 +22,16 @@ def gain(fmt: Format) -> float:
     return FLOAT64_GAIN if fmt == fp64 else 1.0
 
 
+def unit(fmt: Format) -> float:
+    """The unit roundoff, as it is simulated."""
+    return fmt.unit_roundoff * gain(fmt)
+
+
 class Noise:
     """Errors `amplitude` times their real size; the opposite amplitude mirrors them."""
 
-    def __init__(self, seed: int, hardware: str, amplitude: float = 1.0) -> None:
-        self.hardware, self._amplitude = hardware, amplitude
-        self._rng = np.random.default_rng(seed)
-        self.library_ulps = HARDWARE[hardware].function_ulps
+    def __init__(self, seed: int, amplitude: float = 1.0) -> None:
+        self._rng, self._amplitude = np.random.default_rng(seed), amplitude
 
     def round(self, x: Tensor, fmt: Format, ulps: float = 1.0, below: float = 1e300) -> None:
         """Move each value by an error uniform over `ulps` steps of `fmt`, taken at most at `below`.

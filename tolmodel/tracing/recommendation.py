@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import build_kernel, build_reference
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Format
+from tolmodel.formats import Format, fp32
 from tolmodel.model.fit import fit
 from tolmodel.ops.base import NOTHING_TO_COMPARE
 from tolmodel.report.functions import Gradients, WithGradients
@@ -25,7 +25,7 @@ def recommend(
     program: Program, options: Mapping[str, Any], stated: Mapping[str, Any]
 ) -> tuple[Any, list[str]]:
     """The tolerances in the outputs' structure, and their warnings. `stated` omits the defaults."""
-    trace = Trace(program, fused=options["fused"])
+    trace = Trace(program, build_kernel(fp32, options, {}), fused=options["fused"])
     results = trace.results
     if not trace.views and not results.has_tensor:
         raise TypeError("fn must return tensors: one, or tuples, lists and dicts of them")
@@ -35,7 +35,7 @@ def recommend(
     problems = {
         key: _problem(trace, key, view, options, stated) for key, view in trace.views.items()
     }
-    simulation = simulate(trace, options["hardware"])
+    simulation = simulate(trace)
     found: dict[Key | None, Tolerance] = {}
     for key, problem in problems.items():
         one = simulation.outputs.pop(key, None)
@@ -94,7 +94,6 @@ def _problem(
         else f"gradient for {key[1]} of"
     )
     inputs = [x.detach() for x in program.tensors if x.is_floating_point()] or [trace.eager[key]]
-    described = {"hardware": options["hardware"], "reference": reference}
     # Whether eager torch itself keeps float32 inside, and so is one of the fused kernels.
     wide = all(
         widened(fmt) == fmt
@@ -106,8 +105,8 @@ def _problem(
         op="function",
         dtypes=(out,),
         inputs=tuple(map(Given, inputs)),
-        kernel=build_kernel(out, described, {}),
-        reference=build_reference(out, described, {}),
+        kernel=build_kernel(out, options, {}),
+        reference=build_reference(out, options, {}),
         parameters=(
             ("program", program),
             ("key", key),

@@ -10,8 +10,17 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, bf16, fp16, fp32
+from tolmodel.platforms.intermediates import (
+    DIFFERENCES,
+    EXPONENTIALS,
+    PRODUCTS,
+    WEIGHTS,
+    stored_narrow,
+)
 from tolmodel.tracing import rules, stand_ins
+from tolmodel.tracing.context import SHORT
 from tolmodel.tracing.graph import (
     History,
     Node,
@@ -32,9 +41,11 @@ aten = torch.ops.aten
 class Recorder(Guard):
     """With `follower`, each node is simulated at once, and the code follows the simulation."""
 
-    def __init__(self, fused: bool, follower: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, kernel: Kernel, fused: bool, follower: Callable[..., Any] | None = None
+    ) -> None:
         super().__init__()
-        self.fused, self.follower = fused, follower
+        self.kernel, self.fused, self.follower = kernel, fused, follower
         self.nodes: list[Node] = []
         self.stores: dict[StorageWeakRef, Store] = {}
         # Whether a rounded value reaches Python or a shape, so that the ops may differ by run.
@@ -136,9 +147,11 @@ class Recorder(Guard):
                 formats[place] = None
             elif fmt.precision >= bf16.precision:
                 formats[place] = widened(fmt) if self.fused else stored or fmt
-        node = Node(
-            op, name, label, rule, arguments, reads, writes, results, formats, narrow, before
-        )
+        views = reads, writes, results
+        node = Node(op, name, label, rule, arguments, *views, formats, narrow, before, self.kernel)
+        if rule.layer and narrow != node.wide:
+            last_axis = given.get("dim") in (-1, len(reads[0].shape) - 1)
+            node.stored = stored_narrow("torch", rule.layer, self.kernel.device, last_axis)
         if rule.jump == "soft" and not before.roundings and not rules.inexact_scalars(node):
             node.rule = replace(rule, jump=None, decides=None)
         self._trace_history(node)
@@ -153,14 +166,14 @@ class Recorder(Guard):
     def _trace_history(self, node: Node) -> None:
         rule, own = node.rule, History()
         inexact = len(rules.inexact_scalars(node))
-        if rule.kind == "mixing":
+        if rule.kind == "mixing" and not _stores_only(node):
             own = History(math.inf, node.wide.unit_roundoff)
         if any(node.formats) or inexact:
             unit = max(fmt.unit_roundoff for fmt in node.formats if fmt) if any(node.formats) else 0
             # A rounded scalar errs by two deviations, where a uniform error stops at sqrt(3).
             dwarfed = any(node.formats) and not node.stays_wide and node.name in rules.SCALING
             count = any(node.formats) + (not dwarfed) * inexact * 4 / 3
-            count += 2 * rule.steps + bool(rule.inner)
+            count += 2 * rule.steps + bool(rule.inner) + len(node.stored)
             if node.stays_wide:
                 count += bool(rule.ulps) + bool(rule.exponent or rule.divisor)
             own += History(count, unit or node.narrow.unit_roundoff, frozenset([node.label]))
@@ -193,6 +206,14 @@ class Calls(TorchFunctionMode):
                 )
             self._recorder.branches |= bool(store and store.history.roundings)
         return stand_ins.FUNCTIONS.get(func, func)(*args, **kwargs or {})
+
+
+def _stores_only(node: Node) -> bool:
+    """Whether a layer's error is that of its few stored values: no sum mixes rounded terms."""
+    summed = {DIFFERENCES, EXPONENTIALS, WEIGHTS, PRODUCTS}
+    if node.before.roundings or not node.stored or summed & set(node.stored):
+        return False
+    return (node.reads[0].shape or (1,))[node.arguments["dim"]] <= SHORT
 
 
 def _listed(result: Any) -> list[Any]:

@@ -1,26 +1,20 @@
 """The errors that sums and products make inside, before their last rounding."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, fp32, tf32
 from tolmodel.model.sums.closed_form import SumTerms, adjusted, sum_terms
-from tolmodel.platforms.libraries import GRAIN_SIZE
+from tolmodel.platforms.hardware import has_tf32
+from tolmodel.platforms.libraries import CASCADE_RUN, GRAIN_SIZE, TF32_BY_DEFAULT
+from tolmodel.tracing.context import Arguments, Context
 from tolmodel.tracing.graph import Node
-from tolmodel.tracing.noise import gain, pieces
-
-if TYPE_CHECKING:
-    from tolmodel.tracing.run import Context
-
-Arguments = dict[str, Any]
+from tolmodel.tracing.noise import gain, pieces, unit
 
 # Each product's factors, and what is added to it.
 MATRIX_PRODUCTS = {
@@ -36,8 +30,6 @@ MATRIX_PRODUCTS = {
 }
 # A few rows are read term by term, where they are long enough for their order to matter.
 _ROWS, _LONG = 4, 128
-# Below this length, even a biased float32 sum (n * 2^-24) errs less than a 16-bit input does.
-_SHORT = 2**12
 
 
 def terms_of(
@@ -51,7 +43,7 @@ def terms_of(
     """The formula for this node's sums of n terms. `rows` gives a few of them, term by term."""
     accum, key = accum or at.node.wide, f"terms {n} {accum} {operands}"
     if key not in (kept := at.node.notes.kept):
-        kernel = Kernel(accum, accum, accum, hardware=at.noise.hardware)
+        kernel = replace(at.node.kernel, out_dtype=accum, accum_dtype=accum, reduce_dtype=accum)
         terms = sum_terms(kernel, n, operands, tail=not at.node.notes.averaged)
         if rows and n >= _LONG and (sample := rows()).numel():
             terms = adjusted(terms, kernel, operands, sample.real.cpu().numpy())
@@ -72,8 +64,11 @@ def square(x: Tensor) -> Tensor:
     return (x.abs() if x.is_complex() else x.double()).square()
 
 
-def negligible(at: Context, n: int) -> bool:
-    return at.dominated and n <= _SHORT
+def row_error(at: Context, terms: SumTerms, x: Tensor, axes: list[int]) -> Tensor:
+    """One draw of the error of each row's sum."""
+    total = x.sum(axes, keepdim=True)
+    variance = terms.total * total.square() + terms.squares * x.square().sum(axes, keepdim=True)
+    return variance.sqrt() * at.noise.normal(total) + total * (terms.drift * at.noise.bias())
 
 
 def kept_if_small(at: Context, key: str, find: Callable[[], Tensor]) -> Tensor:
@@ -109,16 +104,15 @@ def summed(at: Context, a: Arguments, out: Tensor) -> None:
         finite = x.nan_to_num() if node.name == "nansum" else x if x.is_complex() else x.double()
         return torch.linalg.vector_norm(finite, dim=axes).square().reshape(out.shape) * weight
 
-    if not negligible(at, n):
+    if not at.negligible(n):
         terms = terms_of(at, n, rows=lambda: some_rows(x, axes).to(out.dtype))
         add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
     if node.narrow == node.wide:
         return
     if node.label.startswith("nll_loss") or node.name == "trace":
-        # nll_loss adds in the narrow format: runs of 16, then runs of 16 of those, and so on.
-        terms = terms_of(
-            at, n if node.name == "trace" else min(n, 16) + n // 256, accum=node.narrow
-        )
+        # nll_loss adds in the narrow format: short runs, then runs of those, and so on.
+        longest = n if node.name == "trace" else min(n, CASCADE_RUN) + n // CASCADE_RUN**2
+        terms = terms_of(at, longest, accum=node.narrow)
         add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
     elif out.numel() == 1 and n > GRAIN_SIZE and node.name == "sum":
         # Each thread's partial sum is rounded; two threads are the worst case.
@@ -132,7 +126,7 @@ def multiplied(at: Context, a: Arguments, out: Tensor) -> None:
     """Each of n factors brings one rounding, which torch's prod makes in the narrow format."""
     x, fmt = a["self"], at.node.narrow
     n = x.numel() if a.get("dim") is None or not x.ndim else x.shape[a["dim"]]
-    at.noise.add(out, lambda y: y.abs() * (fmt.unit_roundoff * gain(fmt) * math.sqrt(n / 3)))
+    at.noise.add(out, lambda y: y.abs() * (unit(fmt) * math.sqrt(n / 3)))
 
 
 def _product(
@@ -153,8 +147,8 @@ def _product(
         bias = bias.nan_to_num(0, 0, 0)
         out -= bias
     stored = node.reads[0].format
-    if not negligible(at, n):
-        cut = maybe_tf32 and stored == fp32 and at.noise.hardware != "cpu"
+    if not at.negligible(n):
+        cut = maybe_tf32 and stored == fp32 and has_tf32(node.kernel.hardware)
         terms = terms_of(at, n, operands=tf32 if cut else stored, rows=rows)
         if cut:
             # Each factor moves by up to an ULP of TF32; truncated, by half of one on average.
@@ -162,7 +156,7 @@ def _product(
                 squares=terms.squares + tf32.eps**2 / 6, drift=terms.drift + tf32.eps
             )
         add_sum_error(at, out, terms, kept_if_small(at, key, squares))
-    if parts > 1 and node.narrow != node.wide and at.noise.hardware in ("cpu", "any"):
+    if parts > 1 and node.narrow != node.wide and node.kernel.device.cpu:
         terms = terms_of(at, parts, accum=node.narrow)
         terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
         add_sum_error(at, out, terms, kept_if_small(at, key, squares))
@@ -212,7 +206,7 @@ def convolution(at: Context, a: Arguments, out: Tensor) -> None:
             **a | {"input": square(a["input"]), "weight": square(weight), "bias": None}
         ),
         bias=None if bias is None else bias.view(-1, *[1] * (out.ndim - 2)),
-        maybe_tf32=True,
+        maybe_tf32="conv" in TF32_BY_DEFAULT,
         parts=_overlap(a) if a["transposed"] else 1,
     )
 
@@ -236,7 +230,8 @@ def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> No
             return at.node.op(**a | squared | {"output_mask": [i == j for j in range(3)]})[i]
 
         if out is not None and a["output_mask"][i]:
-            _product(at, out, n, squares, maybe_tf32=i < 2, key=f"squares {i}", parts=parts[i])
+            cut = i < 2 and "conv" in TF32_BY_DEFAULT
+            _product(at, out, n, squares, maybe_tf32=cut, key=f"squares {i}", parts=parts[i])
 
 
 def pooled(at: Context, a: Arguments, out: Tensor) -> None:
@@ -256,7 +251,7 @@ def fourier(at: Context, a: Arguments, out: Tensor) -> None:
     n = math.prod(max(out.shape[axis], a["self"].shape[axis]) for axis in a["dim"])
     fmt = at.node.narrow
     size = square(out).mean(a["dim"], keepdim=True).sqrt()
-    at.noise.add(out, size * (fmt.unit_roundoff * gain(fmt) * math.sqrt(math.log2(n + 1))))
+    at.noise.add(out, size * (unit(fmt) * math.sqrt(math.log2(n + 1))))
 
 
 def accumulates(name: str, a: Arguments) -> bool:
@@ -269,9 +264,9 @@ def accumulates(name: str, a: Arguments) -> bool:
     )
 
 
-def scattered(at: Context, node: Node, a: Arguments) -> Tensor:
+def scattered(at: Context, a: Arguments) -> Tensor:
     """An op that adds terms into its result one at a time, and so in the result's own format."""
-    a = passed(node, a)
+    node, a = at.node, passed(at.node, a)
     if not at.noise:
         return node.op(**a)
     # A backward op is linear in its first argument; the others add their last float to their first.
@@ -308,13 +303,14 @@ def add_in_sequence(
     fmt, n = at.node.narrow, int(count.max()) if count.numel() else 0
     if n < 3:
         return
-    terms, u, sign = terms_of(at, n, accum=fmt), fmt.unit_roundoff * gain(fmt), at.noise.bias()
+    terms, u, sign = terms_of(at, n, accum=fmt), unit(fmt), at.noise.bias()
     for x, s, c, size in pieces(out, squares, count, sizes):
         # How many terms the sum is worth: past 1 / u of them, the next is under half an ULP.
         worth = (c * square(x) / size.square()).nan_to_num(0, 0, 0)
         if worth.max() * u > 1:
-            at.run.warnings[at.node.label] = None
-        # Equal terms all round the same way, from the start.
+            at.stalls[at.node.label] = None
+        # Equal terms all round the same way, from the start. Only they have sum^2 = c * squares;
+        # one term, and a spread of 10%, are let off.
         alike = square(x) > 0.99 * (c - 1) * s
         lost = torch.where(alike, (worth - 2) * u / 2, 1 - 1 / (worth * u)).clamp(0, 1)
         variance = (terms.total * square(x) + terms.squares * s) * ((c - 2).clamp(0) / (n - 2))

@@ -3,21 +3,14 @@
 A coordinate c takes three roundings (a scale, a product and a shift), so its deviation is u * c.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from tolmodel.formats import Format
-from tolmodel.tracing.graph import Node
-from tolmodel.tracing.noise import gain
-from tolmodel.tracing.reductions import Arguments, kept_if_small, passed
-
-if TYPE_CHECKING:
-    from tolmodel.tracing.run import Context
+from tolmodel.tracing.context import Arguments, Context
+from tolmodel.tracing.noise import unit
+from tolmodel.tracing.reductions import kept_if_small, passed
 
 # grid_sample's modes, and its padding that reflects.
 _BILINEAR, NEAREST, _BICUBIC = range(3)
@@ -40,7 +33,7 @@ def interpolated(at: Context, a: Arguments, out: Tensor) -> None:
             ends = x.narrow(axis, 0, 1), x.narrow(axis, -1, 1)
             steps = x.diff(1, axis, *ends).square().unfold(axis, 2, 1).amax(-1)
             moved += steps * _coordinates(x, axis).square()
-        variance = _unit(node.wide) ** 2 * _variance(moved, x.square(), cubic=cubic)
+        variance = unit(node.wide) ** 2 * _variance(moved, x.square(), cubic=cubic)
         if node.narrow != node.wide:
             # The weights are stored in the narrow format.
             variance += node.narrow.unit_roundoff**2 / 3 * x.square()
@@ -61,17 +54,18 @@ def interpolated_backward(at: Context, a: Arguments, out: Tensor) -> None:
         reach = sum(_coordinates(out, axis).square() for axis in range(2, out.ndim))
         # In `squares` each term has its weight, which is a half on average.
         variance = _variance(2 * squares * reach, squares, cubic="cubic" in node.name)
-        return variance.sqrt() * _unit(node.wide)
+        return variance.sqrt() * unit(node.wide)
 
     if out.numel():
         at.noise.add(out, kept_if_small(at, "deviation", find))
 
 
-def grid_sampled(at: Context, node: Node, a: Arguments) -> Tensor:
+def grid_sampled(at: Context, a: Arguments) -> Tensor:
     """Some of torch's kernels work out the coordinates in the narrow format."""
+    node = at.node
     if not at.noise:
         return node.op(**a)
-    u, grid, cubic = _unit(node.narrow), a["grid"].clone(), a["interpolation_mode"] == _BICUBIC
+    u, grid, cubic = unit(node.narrow), a["grid"].clone(), a["interpolation_mode"] == _BICUBIC
     # A reflection takes as many roundings again.
     size = u * math.sqrt(1 + (a["padding_mode"] == _REFLECTION))
     at.noise.add(grid, lambda g: (g.abs() + 1) * size)
@@ -81,10 +75,6 @@ def grid_sampled(at: Context, node: Node, a: Arguments) -> Tensor:
     near = node.op(**a | {"input": source, "interpolation_mode": _BILINEAR})
     at.noise.add(out, _variance(0.0, near, cubic=cubic).sqrt() * u)
     return out
-
-
-def _unit(fmt: Format) -> float:
-    return fmt.unit_roundoff * gain(fmt)
 
 
 def _variance(moved: Tensor | float, squares: Tensor, *, cubic: bool) -> Tensor:

@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from tolmodel.describe import values
 from tolmodel.errors import UnknownOp
 from tolmodel.formats import Format, bf16, fp16, fp64
-from tolmodel.tracing import attention, layers, reductions, resampling, stand_ins
+from tolmodel.tracing import attention, layers, reductions, resampling, softmax, stand_ins
 from tolmodel.tracing.graph import Node, Rule, defaults, format_of, leaves
 from tolmodel.tracing.noise import pieces
 
@@ -48,7 +48,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     ),
     **_each(
         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
-        Rule("exact", compute=lambda run, node, arguments: run.zeros(node.results[0])),
+        Rule("exact", compute=lambda at, _: at.zeros(at.node.results[0])),
     ),
     **_each(
         """rand randn rand_like randn_like randint randint_like randperm bernoulli uniform normal
@@ -76,7 +76,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     ),
     **_each("add sub rsub mul reciprocal leaky_relu softshrink _prelu_kernel ldexp", ROUNDED),
     "div": Rule("pointwise", divisor="other"),
-    # torch's CPU library (SLEEF) keeps these within 1 ULP. See `Noise` for GPUs.
+    # torch's CPU library (SLEEF) keeps these within 1 ULP. See `Hardware.function_ulps`.
     **_each(
         """exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh
         acosh atanh erf sqrt hypot angle""",
@@ -138,13 +138,14 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         Rule("mixing", compute=reductions.scattered),
     ),
     **_each("_fft_r2c _fft_c2r _fft_c2c", Rule("mixing", reductions.fourier)),
-    **_each("_softmax _safe_softmax", Rule("mixing", layers.softmax)),
-    "_log_softmax": Rule("mixing", layers.log_softmax),
-    "_softmax_backward_data": Rule("mixing", layers.softmax_backward),
-    "_log_softmax_backward_data": Rule("mixing", layers.log_softmax_backward),
+    **_each("_softmax _safe_softmax", Rule("mixing", compute=softmax.forward, layer="softmax")),
+    "_log_softmax": Rule("mixing", compute=softmax.forward, layer="log_softmax"),
+    "logsumexp": Rule("mixing", compute=softmax.forward, layer="logsumexp"),
+    "_softmax_backward_data": Rule("mixing", softmax.softmax_backward, layer="softmax_backward"),
+    "_log_softmax_backward_data": Rule("mixing", softmax.log_softmax_backward),
     "native_layer_norm": Rule("mixing", layers.layer_norm),
     "native_layer_norm_backward": Rule("mixing", layers.layer_norm_backward),
-    **dict.fromkeys(attention.OPS, Rule("mixing", compute=attention.forward)),
+    **dict.fromkeys(attention.OPS, Rule("mixing", compute=attention.forward, layer="attention")),
     **{f"{op}_backward": Rule("mixing", compute=attention.backward) for op in attention.OPS},
     **stand_ins.OPS,
 }

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from tolmodel.formats import bf16
+from tolmodel.platforms.intermediates import LOG2_E_ERROR
 from tolmodel.tracing import rules
+from tolmodel.tracing.context import Context
 from tolmodel.tracing.graph import Node, Store, View, defaults, mapped
 from tolmodel.tracing.noise import Noise
 
 # Same-format sums tie often, which raises the variance from ULP^2 / 12 to at most ULP^2 / 8.
 _TIES = math.sqrt(12 / 8)
-# x * log2(e) errs by half an ULP, and by the constant's 0.224 u: at most 0.224 ULP more.
-_EXP2_ULPS = 1 + 2 * 0.224
+# x * log2(e) errs by half an ULP, and by the constant's error, on either side.
+_EXP2_ULPS = 1 + 2 * LOG2_E_ERROR
 
 Decisions = dict[tuple[Any, ...], Tensor]
 
@@ -33,7 +35,7 @@ class Run:
     imposed: Decisions | None = None
     work: torch.dtype = torch.float64
     decisions: Decisions = field(default_factory=dict)
-    warnings: dict[str, None] = field(default_factory=dict)
+    stalls: dict[str, None] = field(default_factory=dict)
     _values: dict[Store, Tensor] = field(default_factory=dict)
     _unrounded: dict[Store, Tensor] = field(default_factory=dict)
     _place: int = 0
@@ -83,8 +85,8 @@ class Run:
             named = {key: mapped(value, Tensor, Tensor.clone) for key, value in named.items()}
         if noise and node.stays_wide:
             arguments |= _rewritten(node, arguments, noise)
-        context = Context(self, node, noise)
-        result = rule.compute(context, node, named) if rule.compute else node.op(**arguments)
+        context = Context(node, noise, self.zeros, self.stalls)
+        result = rule.compute(context, named) if rule.compute else node.op(**arguments)
         found = list(result) if isinstance(result, list | tuple) else [result]
         found = [
             self._write(view, value) if view and value is not None else None
@@ -104,7 +106,7 @@ class Run:
         assert view is not None
         last = place in node.notes.last
         if noise and fmt and rule.ulps and node.wide == fmt:
-            noise.round(value, fmt, noise.library_ulps * 2 * rule.ulps)
+            noise.round(value, fmt, node.kernel.device.function_ulps * 2 * rule.ulps)
         if noise and fmt and rule.steps:
             # Relative to its value, an intermediate's ULP is from half to twice the result's.
             noise.round(value, fmt, math.sqrt(2 * rule.steps))
@@ -197,26 +199,9 @@ class Run:
         return target
 
 
-@dataclass(slots=True)
-class Context:
-    """What a rule is given. `noise` is None where the op is to be exact."""
-
-    run: Run
-    node: Node
-    noise: Any
-
-    def zeros(self, view: View | None) -> Tensor:
-        return self.run.zeros(view)
-
-    @property
-    def dominated(self) -> bool:
-        """Whether the inputs' 16-bit errors dwarf any made in float32 inside this op."""
-        return self.node.before.unit > 2**10 * self.node.wide.unit_roundoff
-
-
 def _rewritten(node: Node, arguments: dict[str, Any], noise: Noise) -> dict[str, Tensor]:
     """The operand as it acts in x * (1 / y), or in exp2(x * log2(e)) off the CPU."""
-    name = node.rule.divisor or (noise.hardware != "cpu" and node.rule.exponent)
+    name = node.rule.divisor or (node.kernel.device.gpu and node.rule.exponent)
     if not name:
         return {}
     x = arguments[name].double()

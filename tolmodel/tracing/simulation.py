@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp64
+from tolmodel.model.allowances import STRESS
 from tolmodel.tracing.graph import History, View
 from tolmodel.tracing.noise import FLOAT64_GAIN, Noise, pieces
 from tolmodel.tracing.program import Key
@@ -26,9 +27,6 @@ _COSTLY_SECONDS, _COSTLY_RUNS = 0.04, 16
 _NODE_SECONDS, _MIXING_SECONDS, _VALUE_SECONDS, _PRODUCT_SECONDS = 7e-5, 2e-4, 6e-9, 6e-11
 # Each kind of op gets a run with its noise alone, up to this many kinds.
 _MOST_KINDS = 12
-# Decisions are tried under this many times the noise: that turns those within about seven
-# deviations of their threshold, which is as far as a rate of 1e-12 for each reaches.
-_STRESS = 8.0
 _SAMPLE = 2048
 _PROGRESS_DELAY = 5
 
@@ -40,7 +38,8 @@ class Evidence:
     view: View
     exact: Tensor
     eager: Tensor
-    squares: Tensor
+    # Of each element's error before its last rounding. During the runs, its summed square.
+    deviation: Tensor
     # How many roundings reach an element before its last.
     roundings: float
     # The places of a few elements, and their errors in each run.
@@ -59,6 +58,11 @@ class Evidence:
     def gain(self) -> float:
         return FLOAT64_GAIN if self.history.unit <= fp64.unit_roundoff else 1.0
 
+    @property
+    def typical(self) -> float:
+        """The root mean square of the deviations."""
+        return float(torch.linalg.vector_norm(self.deviation)) / math.sqrt(len(self.deviation))
+
     def errors(self, result: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Pieces of a result's error. Equal infinities are a mask, not an error."""
         shaped = (x.view(result.shape) for x in (self.exact, *others))
@@ -75,7 +79,7 @@ class Simulation:
     stalls: tuple[str, ...]
 
 
-def simulate(trace: Trace, hardware: str) -> Simulation:
+def simulate(trace: Trace) -> Simulation:
     truth = Run()
     outputs = {key: _evidence(trace, key, x) for key, x in trace.replay(truth).items()}
     histories = [one.history for one in outputs.values()]
@@ -87,27 +91,27 @@ def simulate(trace: Trace, hardware: str) -> Simulation:
 
     def replayed(run: Run) -> Iterator[tuple[Evidence, Tensor]]:
         results = trace.replay(run)
-        stalls.update(run.warnings)
+        stalls.update(run.stalls)
         for key, one in outputs.items():
             if key not in results or results[key].shape != one.view.shape:
                 raise NoUsefulTolerance("rounding can change the shape of what fn returns")
             yield one, results.pop(key)
 
     def sample(seed: int) -> None:
-        for one, result in replayed(Run(Noise(seed, hardware), imposed=truth.decisions)):
-            for error, squares in one.errors(result, one.squares):
+        for one, result in replayed(Run(Noise(seed), imposed=truth.decisions)):
+            for error, squares in one.errors(result, one.deviation):
                 squares.addcmul_(error, error)
             drawn = result.take(one.places) - one.exact[one.places]
             one.samples.append(drawn.nan_to_num(0, 0, 0).cpu().numpy())
 
     def attribute(name: str, seed: int) -> None:
-        for one, result in replayed(Run(Noise(seed, hardware), kinds[name], truth.decisions)):
+        for one, result in replayed(Run(Noise(seed), kinds[name], truth.decisions)):
             if kinds[name] & one.history.ops:
                 energy = sum(float(error.square_().nansum()) for (error,) in one.errors(result))
                 one.shares[name] = one.shares.get(name, 0.0) + energy
 
     def stress(seed: int, sign: int) -> None:
-        stressed = Run(Noise(seed, hardware, sign * _STRESS))
+        stressed = Run(Noise(seed, sign * STRESS))
         trace.replay(stressed)
         made, true = stressed.decisions, truth.decisions
         if (
@@ -136,6 +140,8 @@ def simulate(trace: Trace, hardware: str) -> Simulation:
         leave=False,
     ):
         job()
+    for one in outputs.values():
+        one.deviation.div_(runs).sqrt_().div_(one.gain)
     return Simulation(outputs, runs, tuple(stalls))
 
 

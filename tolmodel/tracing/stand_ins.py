@@ -13,14 +13,6 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    """As torch does it: op by op, in the format of x."""
-    top = x.amax(dim, keepdim=True)
-    top = top.masked_fill(top.isinf(), 0)
-    total = (x - top).exp().sum(dim, keepdim=keepdim).log()
-    return total + top.reshape(total.shape)
-
-
 def _norm(
     x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
@@ -112,14 +104,6 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-def _cudnn_batch_norm(x: Tensor, *args: Any) -> Any:
-    return aten.native_batch_norm(x, *args)
-
-
-def _cudnn_batch_norm_backward(x: Tensor, grad: Tensor, *args: Any) -> Any:
-    return aten.native_batch_norm_backward(grad, x, *args[:5], True, args[5], [True] * 3)
-
-
 def one_by_one(name: str, *args: Any, **options: Any) -> list[Any]:
     """A foreach op, as a loop."""
     op = getattr(aten, {"norm": "linalg_vector_norm"}.get(name, name))
@@ -179,7 +163,6 @@ def _unfused(recurrent: Any, *args: Any) -> Any:
 
 # By the name of an aten op.
 OPS: dict[str, Callable[..., Any]] = {
-    "logsumexp": _logsumexp,
     "logcumsumexp": _logcumsumexp,
     "linalg_vector_norm": _norm,
     "var": partial(_variance, root=False, mean=False),
@@ -193,10 +176,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "_scaled_mm": _scaled_mm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
-    "cudnn_batch_norm": _cudnn_batch_norm,
-    "miopen_batch_norm": _cudnn_batch_norm,
-    "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
-    "miopen_batch_norm_backward": _cudnn_batch_norm_backward,
+    # torch decomposes the backward ops of these two.
+    **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), aten.native_batch_norm),
 }
 # These are replaced above autograd, which then supplies their backward pass.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {

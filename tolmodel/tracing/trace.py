@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tolmodel.describe.kernel import Kernel
 from tolmodel.tracing.graph import Node, annotate
 from tolmodel.tracing.program import Key, Program
 from tolmodel.tracing.recorder import Calls, Recorder
@@ -12,9 +13,9 @@ from tolmodel.tracing.run import Run
 
 
 class Trace:
-    def __init__(self, program: Program, *, fused: bool) -> None:
-        self.program, self.fused = program, fused
-        recorder = Recorder(fused)
+    def __init__(self, program: Program, kernel: Kernel, *, fused: bool) -> None:
+        self.program, self.kernel, self.fused = program, kernel, fused
+        recorder = Recorder(kernel, fused)
         self.results = program.run(None, Calls(recorder), recorder)
         self.views = {key: recorder.view(x) for key, x in self.results.tensors.items()}
         # What eager torch returned.
@@ -52,7 +53,7 @@ class Trace:
                     real.copy_(value)
             return result
 
-        recorder = Recorder(self.fused, follow)
+        recorder = Recorder(self.kernel, self.fused, follow)
         tensors = self.program.run(None, Calls(recorder), recorder).tensors
         with torch.no_grad():
             return run.outputs({key: recorder.view(x) for key, x in tensors.items()})

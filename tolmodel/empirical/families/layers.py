@@ -21,6 +21,7 @@ from tolmodel.empirical.families.ordered import STEP_SECONDS, Ordered, TorchOp
 from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.analysis import GAIN
+from tolmodel.model.layers.outputs import along_last_axis
 
 # Rough seconds for one term of an emulated layer.
 _EMULATED_SECONDS = 8e-8
@@ -184,10 +185,9 @@ class Softmax(RowLayer):
 
     def torch_ops(self) -> dict[str, TorchOp]:
         name, op = f"torch.{self.problem.op}", getattr(torch, self.problem.op)
-        return {
-            f"{name}(x, -1)": lambda x: _unmasked(op(x, -1)),
-            f"{name}(x, 0)": lambda x: _unmasked(op(x.T.contiguous(), 0).movedim(0, -1)),
-        }
+        last = {f"{name}(x, -1)": lambda x: _unmasked(op(x, -1))}
+        inner = {f"{name}(x, 0)": lambda x: _unmasked(op(x.T.contiguous(), 0).movedim(0, -1))}
+        return {True: last, False: inner, None: last | inner}[along_last_axis(self.problem)]
 
     def callers(self, kernel: Callback) -> Runner:
         return super().callers(_masks_as_zero(kernel))

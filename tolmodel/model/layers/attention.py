@@ -22,10 +22,7 @@ from tolmodel.model.layers.rows import Rows
 from tolmodel.model.layers.softmax import Exponentials, sum_step
 from tolmodel.model.sums.row_features import Features
 from tolmodel.model.sums.summation_trees import Level
-
-# The cubic that torch's 16-bit flash kernel has for exp on x86 (Vectorized::fexp_u20) is off by
-# up to 1.1e-4 in the exponent of 2.
-_FAST_EXP = 1.1e-4 * math.log(2)
+from tolmodel.platforms.intermediates import FAST_EXP, WEIGHTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +64,10 @@ def _over(weights: Array, values: Array) -> Array:
 
 
 def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outputs:
-    """`style` is "math", "flash", or None for either. The scores already hold `scale`."""
+    """The results and their errors, with the roundings of different keys taken as independent.
+
+    `style` is "math", "flash", or None for either. The scores already hold `scale`.
+    """
     row, o, n = queries.softmax, queries.result, queries.scores.n
     p, accum, size = row.p, run.accum, np.abs(queries.result)
     stored = run.kernel.input_precision or run.dtype
@@ -158,8 +158,8 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
         # Truncation shrinks all scores alike, which matters only by how they differ.
         each += cut * (2 * relative * (row.gap - rows.sum(row.p * row.gap))) ** 2
     each += of_total * scores + of_squares * queries.squares
-    if style != "math" and run.narrow_allowance and run.kernel.device.cpu:
-        each += _FAST_EXP**2 / 2
+    if style != "math" and WEIGHTS in run.stored and run.kernel.device.cpu:
+        each += FAST_EXP**2 / 2
 
     # Where scores err by 1 or more, a key can overtake the first: its p grows by exp(reach).
     z = run.deviations

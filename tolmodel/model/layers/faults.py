@@ -9,6 +9,7 @@ import numpy as np
 
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Rounding
+from tolmodel.model.allowances import CENTRAL_ERROR
 from tolmodel.model.analysis import GAIN
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.layers.outputs import Piece, runs
@@ -16,9 +17,6 @@ from tolmodel.model.numerics import exceeded
 
 # About this many of the test's own results are kept.
 _KEPT = 2**17
-# The model takes each ULP at its largest and each bias at the end of its sum, where the averages
-# are about half of that.
-_CENTRAL = 0.5
 # An event is in 99% of runs once they expect this many.
 _NEARLY_SURE = math.log(100)
 
@@ -35,7 +33,7 @@ def fault_distributions(
 
     columns = []
     for piece in pieces:
-        outputs = piece(replace(run, kernel=faulty) if narrows else run)
+        outputs = piece(replace(run, kernel=faulty, stored=()) if narrows else run)
         error = outputs.error
         fields = (
             outputs.weight,
@@ -70,7 +68,7 @@ def fault_distributions(
     }
     if narrows:
         noise = radius * np.sign(value) + np.sqrt(variance) * rng.standard_normal(len(value))
-        dists["narrow_accumulator"] = dist(cast(value + usual(_CENTRAL * noise)))
+        dists["narrow_accumulator"] = dist(cast(value + usual(CENTRAL_ERROR * noise)))
     if not out.holds(run.accum) and kernel.rounding != "truncate":
         dists["truncation"] = dist(cast(value, "truncate"))
     return dists

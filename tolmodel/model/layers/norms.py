@@ -15,9 +15,10 @@ from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.one_rounding import repeats, within
 from tolmodel.model.layers.inner_sums import row_sum
 from tolmodel.model.layers.outputs import Outputs
-from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step, rounding
+from tolmodel.model.layers.roundings import Run, averaged, half_step, rounding
 from tolmodel.model.layers.rows import Rows
 from tolmodel.model.layers.softmax import sum_step
+from tolmodel.platforms.intermediates import NORMALISED
 
 # Draws whose tails matter are made this many times as wide as they are, and weighted back.
 _WIDTHS = np.array([1.0, 2.0, 3.5])
@@ -50,6 +51,7 @@ def wide_scores(shape: tuple[int, ...], stream: int) -> tuple[Array, Array]:
 
 
 def drawn_affine(sources: Sequence[Distribution], fmt: Format, rows: Rows) -> Affine:
+    """An independent weight and bias for each value of the rows, with their tails oversampled."""
     if not sources:
         return Affine()
     # One more column, for a value at the row's mean.
@@ -62,6 +64,7 @@ def drawn_affine(sources: Sequence[Distribution], fmt: Format, rows: Rows) -> Af
 
 
 def normalise(rows: Rows, affine: Affine, norm: Norm, run: Run) -> Outputs:
+    """Each rounding carried to y, as independent; the variance's error is not taken as small."""
     n, accum, x, count = rows.n, run.accum, rows.x, rows.count
     mean = rows.sum(x) / n if norm.centred else np.zeros((len(x), 1))
     variance = rows.sum((x - mean) ** 2) / n
@@ -98,10 +101,11 @@ def normalise(rows: Rows, affine: Affine, norm: Norm, run: Run) -> Outputs:
         # Either (x - mean) * rstd, or x * rstd - mean * rstd, which rounds both before they cancel.
         finish += rounding(np.maximum(np.abs(x), np.abs(x - mean)) * gain, accum)
         finish += rounding(mean * gain, accum)
-    formula = f"rsqrt is within {FUNCTION_ULPS} ULP, and each product within u of itself"
+    ulps = run.kernel.device.function_ulps
+    formula = f"rsqrt is within {ulps} ULP, and each product within u of itself"
     parts[Step("scales by rsqrt(variance + eps)", formula)] = finish
 
-    if run.narrow_allowance and not norm.centred and affine.weight is not None:
+    if NORMALISED in run.stored and affine.weight is not None:
         out = run.kernel.out_dtype
         step = Step(f"may round to {out} before the weight is applied", "half an ULP, times it")
         unweighted = x / np.sqrt(spread)

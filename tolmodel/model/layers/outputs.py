@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance
@@ -16,6 +17,7 @@ from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.layers.roundings import Run, trimmed
+from tolmodel.platforms.intermediates import stored_narrow
 
 # Below this, fourth powers leave float64. Smaller results count as all error.
 _TINY = 2.0**-200
@@ -68,16 +70,28 @@ def runs(problem: Problem) -> tuple[Run, Run | None]:
     """The kernel under test, and the one that computes `expected` if any does."""
     reference, dtype = problem.reference, problem.dtype
     unrounded = dtype if reference.kind == "unquantized" else None
-    actual = Run(problem.kernel, dtype, problem.element_rate, unrounded)
+
+    def run(kernel: Kernel, dtype: Format, rounded_to: Format | None) -> Run:
+        bare = Run(kernel, dtype, problem.element_rate, rounded_to)
+        stored = stored_narrow("torch", problem.op, kernel.device, along_last_axis(problem))
+        return replace(bare, stored=stored) if bare.narrow_allowance else bare
+
+    actual = run(problem.kernel, dtype, unrounded)
     if reference.kernel is None:
         return actual, None
-    if reference.kind != "dtype":
-        return actual, replace(actual, kernel=reference.kernel)
-    wide = reference.kernel.out_dtype
-    return actual, Run(reference.kernel, wide, actual.rate, None if wide.holds(dtype) else wide)
+    wide = reference.kernel.out_dtype if reference.kind == "dtype" else dtype
+    return actual, run(reference.kernel, wide, None if wide.holds(dtype) else wide)
+
+
+def along_last_axis(problem: Problem) -> bool | None:
+    """Whether the rows of the test's own tensor lie along its last axis; None if not known."""
+    first, dim = problem.inputs[0], dict(problem.parameters).get("dim")
+    known = isinstance(first, Given) and isinstance(dim, int)
+    return dim in (-1, len(getattr(first, "shape", ())) - 1) if known else None
 
 
 def summarise(problem: Problem, pieces: Iterable[Piece]) -> Summary:
+    """Pool like results of all pieces into scenarios. The two sides' errors are independent."""
     run, other = runs(problem)
     sums: dict[Any, Any] = {}
     kinds: list[Array] = []

@@ -41,6 +41,7 @@ def row_lengths(seq_len: int, causal: bool) -> dict[int, float]:
 def drawn_queries(
     sources: Sequence[Distribution], fmt: Format, lengths: dict[int, float], d: int, scale: float
 ) -> Iterator[Queries]:
+    """Scenarios for each row length, for q, k and v with independent entries."""
     q, k, v = (operand_terms(source, fmt) for source in sources)
     z, chance = wide_scores((1, SCENARIOS, 1), stream=12)
     # Shuffled, as the ranks' own proposals also take turns.

@@ -1,7 +1,6 @@
 """The errors of single operations, and one side of a layer's comparison."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,7 @@ from tolmodel.formats import Array, Format, fp32
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.one_rounding import within
 from tolmodel.model.sampling import REACH
-
-# The budget of exp, log and rsqrt. CPU libraries keep within 1 ULP, and GPUs' within 2.
-FUNCTION_ULPS = 2
-_LOG2_E = math.log2(math.e)
+from tolmodel.platforms.intermediates import LOG2_E_ERROR
 
 
 @dataclass(frozen=True)
@@ -23,12 +19,14 @@ class Run:
     """A kernel on inputs of `dtype`, and the chance `rate` that one element may fail with.
 
     `rounded_to` is set where this side rounds inputs that the other side sees unrounded.
+    `stored` names the intermediates that it may keep in the output's format.
     """
 
     kernel: Kernel
     dtype: Format
     rate: float
     rounded_to: Format | None = None
+    stored: tuple[str, ...] = ()
 
     @property
     def accum(self) -> Format:
@@ -54,20 +52,18 @@ class Run:
         return Error() if self.accum == self.kernel.out_dtype else rounding(size, self.accum)
 
     def function(self, size: Any) -> Error:
-        """A library function's error: usually within one ULP. Narrow types round a wide result."""
+        """A library function's error: even over its budget. Narrow types round a wide result."""
         if not self.accum.holds(fp32):
             return rounding(size, self.accum)
-        ulp = self.accum.eps * np.abs(size)
-        return replace(within(ulp), cap=FUNCTION_ULPS * ulp)
+        return within(self.kernel.device.function_ulps * self.accum.spacing(np.abs(size) * 1.0))
 
     def exp(self, gap: Array, exact: Any = False) -> Error:
         """The relative error of exp(-gap), where gap comes from a subtraction, `exact` or not."""
         error = within(np.where(exact, 0, half_step(gap, self.accum))) + self.function(gap > 0)
-        if self.kernel.hardware == "cpu" or not self.accum.holds(fp32):
+        if not self.kernel.device.gpu or not self.accum.holds(fp32):
             return error
         # GPU kernels take exp2(gap * log2(e)), which rounds the constant and the product.
-        constant = abs(float(self.accum.round(_LOG2_E)) / _LOG2_E - 1) or self.accum.eps / 8
-        return error + rounding(gap, self.accum) + within(constant * gap)
+        return error + rounding(gap, self.accum) + rounding(LOG2_E_ERROR * gap, self.accum)
 
 
 def rounding(size: Any, fmt: Format, times: int = 1) -> Error:

@@ -52,7 +52,10 @@ class Rows:
 
 
 def drawn_rows(distribution: Distribution, fmt: Format, n: int, *, near_zero: bool) -> Rows:
-    """`near_zero` adds rows whose values are all so small that their squares may underflow."""
+    """Weighted scenarios for a row of n independent values.
+
+    `near_zero` adds rows whose values are all so small that their squares may underflow.
+    """
     scores, count, weight = ranked_scores(n)
     if near_zero and n <= _SHORT:
         small, chance = _scores_around(float(ndtr(distribution.score(0.0))), n)

@@ -1,18 +1,20 @@
 """softmax, log_softmax and logsumexp: subtract the maximum, take exp, and add up."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tolmodel.formats import Array
+from tolmodel.formats import Array, Format
 from tolmodel.model.analysis import Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.one_rounding import within
 from tolmodel.model.layers.inner_sums import Transform, row_sum
 from tolmodel.model.layers.outputs import Outputs
-from tolmodel.model.layers.roundings import FUNCTION_ULPS, Run, averaged, half_step
+from tolmodel.model.layers.roundings import Run, averaged, half_step
 from tolmodel.model.layers.rows import Rows
+from tolmodel.platforms import intermediates as values
 from tolmodel.platforms.libraries import GRAIN_SIZE
 
 # exp(-gap) is zero in float64 from here on.
@@ -92,7 +94,8 @@ def sum_step(run: Run, n: int, what: str) -> Step:
 def _exp_step(run: Run) -> Step:
     return Step(
         f"takes exp(x - max) in {run.accum}",
-        f"up to {FUNCTION_ULPS} ULP, and u * |x - max| for each rounding of the argument",
+        f"up to {run.kernel.device.function_ulps} ULP, and u * |x - max| for each rounding of "
+        "the argument",
     )
 
 
@@ -101,7 +104,8 @@ def _input_step(run: Run) -> Step:
 
 
 def softmax(rows: Rows, run: Run) -> Outputs:
-    row = Exponentials(rows)
+    """p = exp(x - max) / total. It errs by p times the relative errors of both, as independent."""
+    row, out = Exponentials(rows), run.kernel.out_dtype
     p, each, added = row.p, row.each(run), row.added(run)
     # A total that is too small by the share r makes p too large by r / (1 - r).
     growth = 1 / (1 - row.shortfall(run, added))
@@ -114,14 +118,12 @@ def softmax(rows: Rows, run: Run) -> Outputs:
             within(run.accum.unit_roundoff * p * (row.total > 1)) + run.last(p)
         ),
     }
-    if run.narrow_allowance and run.kernel.device.cpu:
-        out = run.kernel.out_dtype
-        step = Step(
-            f"may store exp(x - max) in {out}, as torch's does on a CPU along an inner axis",
-            "half an ULP of it, over the total",
-        )
-        half = half_step(row.weights, out, row.weights * run.reach(each)) * (row.gap > 0)
-        parts[step] = within(np.minimum(half, 1 - row.weights + run.accum.eps) / row.total)
+    if run.stored:
+        own = within(p * np.expm1(_stored_gap(row, run)))
+        if {values.NUMERATORS, values.EXPONENTIALS} & set(run.stored):
+            half = half_step(row.weights, out, row.weights * run.reach(each)) * (row.gap > 0)
+            own += within(np.minimum(half, 1 - row.weights + run.accum.eps) / row.total)
+        parts[_stored_step(run)] = own + _stored_total(row, run, run.reach(added)).scaled(p)
     if run.rounded_to:
         low, high = row.shifted(run)
         most = high / (high + np.maximum(rows.sum(low) - low, 0) + 1e-300)
@@ -133,98 +135,98 @@ def softmax(rows: Rows, run: Run) -> Outputs:
         parts,
         dropped=lambda: p * row.one_share / np.maximum(1 - row.one_share, 1e-30),
         lost=added.bias_radius,
-        held={("the sum of the exponentials", run.accum): row.total},
+        held=_held(row, run),
     )
 
 
 def log_softmax(rows: Rows, run: Run) -> Outputs:
-    row = Exponentials(rows)
-    finite = np.isfinite(rows.x)
-    gap, log = np.where(finite, row.top - rows.x, 0), np.log(row.total)
+    """(x - max) - log(total): the errors of logsumexp's logarithm, and of two subtractions."""
+    row, finite = Exponentials(rows), np.isfinite(rows.x)
+    whole = _logarithm(row, run)
+    gap, log, parts = np.where(finite, row.top - rows.x, 0), whole.value, whole.parts
     value = -(gap + log) * finite
-    parts, added = _logarithm(row, run)
-    earlier = run.reach(sum(parts.values(), Error()))
     subtraction = within(np.minimum(half_step(gap, run.accum), np.abs(row.top)))
     parts[Step("subtracts the maximum, then the logarithm", "each within half an ULP")] = (
         subtraction + run.last(np.minimum(np.abs(value), log / run.accum.unit_roundoff))
     )
-    held = {("the sum of the exponentials", run.accum): row.total}
-    if run.narrow_allowance and run.kernel.device.cpu:
-        out = run.kernel.out_dtype
-        step = Step(
-            f"may store the total and its logarithm in {out}, as torch's does on a CPU",
-            "u + ulp(log(total)) / 2",
-        )
-        parts[step] = _stored(row, run, earlier)
-        held["the total of torch's log_softmax on a CPU", out] = row.total
+    if values.DIFFERENCES in run.stored:
+        parts[_stored_step(run)] += within(half_step(gap, run.kernel.out_dtype))
     if run.rounded_to:
-        low, high = row.shifted(run)
-        moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
         own = np.where(finite, run.rounded_to.spacing(rows.x) / 2, 0)
-        parts[_input_step(run)] = Error(bias_radius=own + moved)
-    return Outputs(
-        value,
-        rows.weight * rows.count * finite,
-        parts,
-        dropped=lambda: -_without_one(row),
+        parts[_input_step(run)] += Error(bias_radius=own)
+    return replace(
+        whole,
+        value=value,
+        weight=rows.weight * rows.count * finite,
+        dropped=lambda: -whole.dropped(),
         ordinary=gap < _MASK if rows.distribution is None else True,
-        lost=added.bias_radius,
-        held=held,
     )
 
 
 def logsumexp(rows: Rows, run: Run) -> Outputs:
+    """max + log(total). The total's relative error is the logarithm's absolute one."""
     row = Exponentials(rows)
-    log = np.log(row.total)
-    value = row.top + log
-    parts, added = _logarithm(row, run)
-    earlier = run.reach(sum(parts.values(), Error()))
-    parts[Step("adds the maximum", "within u of the result")] = run.last(value)
-    held = {("the sum of the exponentials", run.accum): row.total}
-    if run.narrow_allowance:
-        out = run.kernel.out_dtype
-        terms = row.p * np.expm1(np.minimum(half_step(row.gap, out), row.gap / 2))
-        terms += half_step(row.weights, out) / row.total * (row.gap > 0)
-        moved = rows.sum(terms) + out.unit_roundoff * (rows.n > GRAIN_SIZE)
-        step = Step(
-            f"may store every intermediate in {out}, as torch's does",
-            "u * E|x - max| + u for the terms, u for their total, ulp(log(total)) / 2",
-        )
-        parts[step] = Error(bias_radius=moved) + _stored(row, run, earlier + moved)
-        held["the total of torch's logsumexp", out] = row.total
+    log = _logarithm(row, run)
+    value = row.top + log.value
+    log.parts[Step("adds the maximum", "within u of the result")] = run.last(value)
+    cancels = rows.distribution is not None and np.abs(value) < log.value / 2
+    return replace(log, value=value, cancels=cancels)
+
+
+def _logarithm(row: Exponentials, run: Run) -> Outputs:
+    """log(total), for each row."""
+    rows, added, log = row.rows, row.added(run), np.log(row.total)
+    shortfall, ulps = row.shortfall(run, added), run.kernel.device.function_ulps
+    parts = {
+        _exp_step(run): row.from_terms(run, row.each(run)),
+        sum_step(run, rows.n, "exponentials"): added.scaled(-np.log1p(-shortfall) / shortfall),
+        Step("takes the logarithm", f"up to {ulps} ULP"): run.function(log),
+    }
+    if run.stored:
+        parts[_stored_step(run)] = _stored_total(row, run, run.reach(sum(parts.values(), Error())))
     if run.rounded_to:
         low, high = row.shifted(run)
         moved = np.maximum(np.log(rows.sum(high)), -np.log(rows.sum(low)))
         parts[_input_step(run)] = Error(bias_radius=moved)
     return Outputs(
-        value,
+        log,
         rows.weight,
         parts,
-        dropped=lambda: _without_one(row),
-        cancels=rows.distribution is not None and np.abs(value) < log / 2,
+        dropped=lambda: np.log(np.maximum(1 - row.one_share, 1e-300)),
         lost=added.bias_radius,
-        held=held,
+        held=_held(row, run),
     )
 
 
-def _logarithm(row: Exponentials, run: Run) -> tuple[dict[Step, Error], Error]:
-    """The errors in log(total), and the relative one that the additions make in the total."""
-    added = row.added(run)
-    shortfall = row.shortfall(run, added)
-    parts = {
-        _exp_step(run): row.from_terms(run, row.each(run)),
-        sum_step(run, row.rows.n, "exponentials"): added.scaled(-np.log1p(-shortfall) / shortfall),
-        Step("takes the logarithm", f"up to {FUNCTION_ULPS} ULP"): run.function(np.log(row.total)),
-    }
-    return parts, added
+def _stored_step(run: Run) -> Step:
+    title = f"may store {', '.join(run.stored)} in {run.kernel.out_dtype}, as torch's does"
+    return Step(title, "half an ULP of each, carried to the result")
 
 
-def _stored(row: Exponentials, run: Run, moved: Any) -> Error:
-    """The error in log(total) when both are stored in the output's format."""
-    out = run.kernel.out_dtype
-    first = np.minimum(half_step(row.total, out, row.total * moved) / row.total, row.total - 1)
-    return within(first) + within(half_step(np.log(row.total), out, moved + first))
+def _stored_gap(row: Exponentials, run: Run) -> Any:
+    half = np.minimum(half_step(row.gap, run.kernel.out_dtype), row.gap / 2)
+    return half * (values.DIFFERENCES in run.stored)
 
 
-def _without_one(row: Exponentials) -> Array:
-    return np.log(np.maximum(1 - row.one_share, 1e-300))
+def _stored_total(row: Exponentials, run: Run, earlier: Any) -> Error:
+    """What the stored values add to the error of log(total), which is `earlier` already."""
+    out, terms = run.kernel.out_dtype, row.p * np.expm1(_stored_gap(row, run))
+    moved = 0.0
+    if values.EXPONENTIALS in run.stored:
+        terms += half_step(row.weights, out) / row.total * (row.gap > 0)
+        # They are then added by a 16-bit sum, whose threads store their own sums.
+        moved = out.unit_roundoff * (row.rows.n > GRAIN_SIZE)
+    error = Error(bias_radius=moved + row.rows.sum(terms))
+    if values.TOTAL in run.stored:
+        half = half_step(row.total, out, row.total * (earlier + error.bias_radius))
+        error += within(np.minimum(half / row.total, row.total - 1))
+    if values.LOGARITHM in run.stored:
+        error += within(half_step(np.log(row.total), out, earlier + error.bias_radius + error.cap))
+    return error
+
+
+def _held(row: Exponentials, run: Run) -> dict[tuple[str, Format], Any]:
+    held = {("the sum of the exponentials", run.accum): row.total}
+    if values.TOTAL in run.stored:
+        held["the total that torch's kernel stores", run.kernel.out_dtype] = row.total
+    return held

@@ -9,6 +9,7 @@ from scipy.special import ndtr
 
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format
+from tolmodel.model.allowances import WANDERING_TERMS
 from tolmodel.model.errors.cumulants import Error, Tail, envelope
 from tolmodel.model.errors.one_rounding import BINADE_MEAN
 from tolmodel.model.numerics import power_below
@@ -18,9 +19,6 @@ from tolmodel.model.sums.summation_trees import Plan, plans
 
 # A heavy tail is replaced by the normal one that meets it this many deviations out (1e-9).
 _MATCHED_AT = 6.0
-# GivenSums takes each ULP at its largest. This many partial sums that cancel wander over whole
-# binades, where the mean of its square is the share BINADE_MEAN of that.
-_WANDERING = 16
 
 
 class SumTerms(NamedTuple):
@@ -33,7 +31,11 @@ class SumTerms(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def sum_terms(kernel: Kernel, n: int, operands: Format | None, *, tail: bool) -> SumTerms:
-    """For n shuffled terms. With `tail`, the variance also stands in for the heavy tail."""
+    """The error of adding n shuffled terms, whose roundings are independent, on the worst unit.
+
+    `operands` is the format of each term's factors, if it is a product. With `tail`, the variance
+    also stands in for the heavy tail.
+    """
     u = kernel.accum_dtype.unit_roundoff
     if n < 2:
         return SumTerms(0.0, 0.0, 0.0)
@@ -50,7 +52,8 @@ def sum_terms(kernel: Kernel, n: int, operands: Format | None, *, tail: bool) ->
         variance = (
             variance * multiples[(beyond > ndtr(-_MATCHED_AT)).sum(axis=0).clip(0, 63), 0] ** 2
         )
-    variance[1] *= BINADE_MEAN if n >= _WANDERING else 1
+    # GivenSums takes each ULP at its largest; over a binade, the mean square is a share of that.
+    variance[1] *= BINADE_MEAN if n >= WANDERING_TERMS else 1
     products = u * u / 3 * (operands is not None)
     return SumTerms(
         variance[0], variance[1] + products, (np.abs(error.bias) + error.bias_radius + none)[0]

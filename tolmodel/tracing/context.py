@@ -1,0 +1,45 @@
+"""What a rule is given while its op is replayed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from tolmodel.tracing.graph import Node, View
+from tolmodel.tracing.noise import unit
+
+Arguments = dict[str, Any]
+# Below this length, even a biased float32 sum (n * 2^-24) errs less than a 16-bit input does.
+SHORT = 2**12
+
+
+@dataclass(slots=True)
+class Context:
+    """`noise` is None where the op is to be exact. `stalls` collects the ops whose sums can."""
+
+    node: Node
+    noise: Any
+    zeros: Callable[[View | None], Tensor]
+    stalls: dict[str, None]
+
+    @property
+    def one_rounding(self) -> float:
+        """The relative deviation of a rounding in the format that the op computes in, at most."""
+        return unit(self.node.wide) / math.sqrt(3)
+
+    @property
+    def one_function(self) -> float:
+        """The same for exp, log and their like. An ULP is at most 2u of the value."""
+        return 2 * self.node.kernel.device.function_ulps * self.one_rounding
+
+    def negligible(self, terms: int = 1) -> bool:
+        """Whether the inputs' 16-bit errors dwarf those of a float32 sum of so many terms."""
+        return self.node.before.unit > SHORT * self.node.wide.unit_roundoff and terms <= SHORT
+
+    def stored(self, name: str, x: Tensor) -> Tensor:
+        """Round x in place, if the kernel stores this intermediate in the narrow format."""
+        if self.noise and name in self.node.stored:
+            self.noise.round(x, self.node.narrow)
+        return x
