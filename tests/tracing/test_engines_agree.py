@@ -36,7 +36,16 @@ CASES = {
 APART = {
     **{(name, fp32): (0.6, 1.0) for name in ("sum", "mean", "cumsum", "matmul", "conv")},
     **{("logsumexp", dtype): (1.0, 1.35) for dtype in (bf16, fp16)},
+    **{("weighted rms_norm", dtype): (1.0, 2.5) for dtype in (bf16, fp16)},
 }
+
+
+@pytest.fixture(autouse=True)
+def fewest_runs():
+    """In place of the fixture of that name: the product's own number of runs is compared."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
 
 
 @pytest.mark.parametrize(("dtype", "hardware"), [(bf16, "cpu"), (fp16, "cpu"), (fp32, "any")])
