@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 import tolmodel
 from benchmarks import real_kernels
-from benchmarks.simulation import failures, narrowest_band, simulate
+from benchmarks.simulation import failures, least_atol, narrowest_band, simulate
 from tolmodel import blocked, constant, lognormal, normal, uniform
 from tolmodel.model.fit import rtol_floor
 
@@ -106,6 +106,15 @@ def deep_cells():
     yield _sum(FORMATS[0], 8, "sequential", inputs=lognormal(0, 1))
 
 
+def held_out_cells():
+    """Sizes, scales and distributions that no constant of the model was fitted to."""
+    inputs = (normal(0, 0.7), normal(-2, 0.3), uniform(-1, 3), uniform(5, 5.2), lognormal(1, 0.5))
+    orders = ("sequential", "tree", blocked(7))
+    cells = product(inputs, (3, 11, 57, 700, 5000), orders)
+    for i, (source, n, order) in enumerate(cells):
+        yield _sum(FORMATS[i % 4], n, order, inputs=source)
+
+
 GROUPS = {
     "normal": normal_cells,
     "biased": biased_cells,
@@ -114,11 +123,12 @@ GROUPS = {
     "real-described": partial(real_kernels.cells, described=True),
     "real-defaults": partial(real_kernels.cells, described=False),
     "deep": deep_cells,
+    "held-out": held_out_cells,
 }
 
 
 def measure(op, dtype, arguments, run=simulate, *, terms, deep):
-    """(failures over those promised, unsafe, slack, band over the largest error)."""
+    """(failures over those promised, unsafe, slack, band over the largest error, atol's slack)."""
     n = arguments.get("k") or arguments.get("n") or 4 * arguments["in_channels"]
     elements = 10**8 if deep else int(np.clip(terms / n, 200, 10**6))
     rate = 1e-6 if deep else min(max(_FAILURES / elements, 1e-4), 0.05)
@@ -128,8 +138,13 @@ def measure(op, dtype, arguments, run=simulate, *, terms, deep):
     band, floor = tol.atol + tol.rtol * mean, rtol_floor(tol.problem)[0]
     slack = band / narrowest_band(expected, error, rate, floor)
     unsafe = binom.sf(failed - 1, elements, rate) < 1e-3
+    needed = least_atol(expected, error, rate, tol.rtol)
+    narrow = tol.problem.kernel.out_dtype in (tolmodel.bf16, tolmodel.fp16)
+    # Under a 16-bit output the mean band is mostly rtol's, which would hide a loose atol.
+    own = tol.atol / needed if narrow and needed and tol.atol else np.nan
     # The floor is a rule, so an error below it counts as that large.
-    return failed / (rate * elements), unsafe, slack, band / max(error.max(), floor * mean)
+    over = band / max(error.max(), floor * mean)
+    return failed / (rate * elements), unsafe, slack, over, own
 
 
 def main():
@@ -140,18 +155,19 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     print("| group | cells | unsafe | failures / promised, worst | slack, median | slack, worst "
-          "| band / largest error, worst |\n|---|---|---|---|---|---|---|")  # fmt: skip
+          "| band / largest error, worst | atol's slack, median |\n"
+          + "|---" * 8 + "|")  # fmt: skip
     unsafe_cells = 0
     for name in options.groups:
         rows = []
         for cell in tqdm(list(GROUPS[name]()), name, disable=None, leave=False):
             rows.append(row := measure(*cell, terms=options.terms, deep=name == "deep"))
             if options.verbose or row[1]:
-                figures = f"{row[0]:.2f} {row[2]:.2f} {row[3]:.2f}"
+                figures = f"{row[0]:.2f} {row[2]:.2f} {row[3]:.2f} {row[4]:.2f}"
                 print(f"{'UNSAFE' * int(row[1]):6} {figures}", *cell[:3])
-        share, unsafe, slack, over = np.array(rows).T
+        share, unsafe, slack, over, own = np.array(rows).T
         unsafe_cells += int(unsafe.sum())
-        figures = (share.max(), np.median(slack), slack.max(), over.max())
+        figures = (share.max(), np.median(slack), slack.max(), over.max(), np.nanmedian(own))
         print(f"| {name} | {len(rows)} | {unsafe.sum():.0f} |", *(f"{x:.2f} |" for x in figures))
         sys.stdout.flush()
     return 1 if unsafe_cells else 0

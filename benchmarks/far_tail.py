@@ -1,6 +1,6 @@
 """The default flake rate, 1e-12 for one element, measured on torch's own bf16 additions.
 
-    python -m benchmarks.far_tail [--draws 1e7]
+    python -m benchmarks.far_tail [--draws 1e7] [--held-out]
 
 Plain runs cannot reach that rate. These draw the normal terms several times as wide along the few
 directions that make the partial sums large, and weight each failure back (importance sampling).
@@ -57,9 +57,16 @@ def recommend(n, std, order, other, **test):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=float, default=1e7, help="sums in each cell")
-    draws, shares = parser.parse_args().draws, []
+    parser.add_argument("--held-out", action="store_true", help="cells that nothing was fitted to")
+    options = parser.parse_args()
+    draws, shares = options.draws, []
+    grid = (
+        ((7, 9, 12), (1.1, 1.55))
+        if options.held_out
+        else ((3, 4, 5, 6, 8, 16), (1, 1.2, 1.41, 1.7))
+    )
     sides = (("sequential", None), ("tree", None), ("tree", "sequential"))
-    for n, std, (order, other) in product((3, 4, 5, 6, 8, 16), (1, 1.2, 1.41, 1.7), sides):
+    for n, std, (order, other) in product(*grid, sides):
         tol = recommend(n, std, order, other)
         found, error = np.divide(rate(tol, n, std, order, other, draws), tol.problem.element_rate)
         shares.append(found)

@@ -1,10 +1,11 @@
-"""Whether 4,096 scenarios are enough at the default rate, which no simulation can reach.
+"""Whether a few thousand scenarios are enough at the default rate, which no simulation can reach.
 
-    python -m benchmarks.sampling
+    python -m benchmarks.sampling [--held-out]
 
 Each default pair is judged by the same model with 32 times as many scenarios.
 """
 
+import sys
 import warnings
 from unittest import mock
 
@@ -13,7 +14,7 @@ import numpy as np
 import tolmodel
 from tolmodel import blocked, lognormal, normal, uniform
 from tolmodel.model.sums import running_sums
-from tolmodel.ops import OPS
+from tolmodel.ops import OPS, reduction
 
 NARROW = {"accum_dtype": "bf16", "reference": "exact"}
 CELLS = [
@@ -36,12 +37,26 @@ CELLS = [
 ]
 
 
+HELD_OUT = [
+    (op, dtype, {size: n, **more})
+    for n in (9, 150, 777, 2500)
+    for op, dtype, size, more in (
+        ("sum", "fp16", "n", {"inputs": normal(0, 0.6)}),
+        ("sum", "fp16", "n", {"accum_dtype": "fp16", "order": blocked(5), "reference": "rounded"}),
+        ("matmul", "fp16", "k", {"inputs": uniform(-1, 1)}),
+        ("matmul", "bf16", "k", {"hardware": "a100", "out_dtype": "fp32", "reference": "exact"}),
+    )
+]
+
+
 def main():
+    cells = HELD_OUT if "--held-out" in sys.argv else CELLS
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
-    tols = [tolmodel.recommend(op, dtype, **description) for op, dtype, description in CELLS]
+    tols = [tolmodel.recommend(op, dtype, **description) for op, dtype, description in cells]
+    reduction._random_sums.cache_clear()
     many, shares = 32 * running_sums.SCENARIOS, []
     with mock.patch.object(running_sums, "SCENARIOS", many):
-        for tol, cell in zip(tols, CELLS, strict=True):
+        for tol, cell in zip(tols, cells, strict=True):
             dist = OPS[tol.problem.op].analyse(tol.problem).distribution
             shares.append(dist.failure_rate(*tol) / tol.problem.element_rate)
             print(f"{shares[-1]:6.2f}", *cell)

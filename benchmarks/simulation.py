@@ -82,3 +82,9 @@ def narrowest_band(expected, error, rate, floor):
 
     widest = floor + atol(floor) / mean
     return min(atol(rtol) + rtol * mean for rtol in np.linspace(floor, widest, 33))
+
+
+def least_atol(expected, error, rate, rtol):
+    """The least atol that fails at most at `rate` beside this rtol."""
+    spare = int(rate * len(error))
+    return max(np.partition(error - rtol * np.abs(expected), -spare - 1)[-spare - 1], 0.0)

@@ -9,35 +9,21 @@ from typing import TYPE_CHECKING
 from tolmodel._version import __version__ as __version__
 
 # pytest imports this package in every run, for its plugin, so each name loads on first use.
-# A public name takes two lines: its module here, and its import for editors below.
-_HOMES = {
-    "Audit": "tolmodel.report.judgement",
-    "Diagnosis": "tolmodel.checks.diagnosis",
-    "NoUsefulTolerance": "tolmodel.errors",
-    "Tolerance": "tolmodel.report.tolerance",
-    "ToleranceWarning": "tolmodel.errors",
-    "assert_close": "tolmodel.checks.assertion",
-    "audit": "tolmodel.api",
-    "bf16": "tolmodel.formats",
-    "blocked": "tolmodel.describe.orders",
-    "constant": "tolmodel.describe.inputs",
-    "diagnose": "tolmodel.checks.diagnosis",
-    "draws_needed": "tolmodel.ops.sr_mean",
-    "fp16": "tolmodel.formats",
-    "fp32": "tolmodel.formats",
-    "fp64": "tolmodel.formats",
-    "lognormal": "tolmodel.describe.inputs",
-    "normal": "tolmodel.describe.inputs",
-    "probe": "tolmodel.api",
-    "recommend": "tolmodel.api",
-    "recommend_for": "tolmodel.tracing.api",
-    "register_rule": "tolmodel.tracing.api",
-    "tf32": "tolmodel.formats",
-    "ulp": "tolmodel.formats",
-    "ulp_distance": "tolmodel.formats",
-    "uniform": "tolmodel.describe.inputs",
-    "verify": "tolmodel.api",
+# A public name stands under its module here, and in an import for editors below.
+_MODULES = {
+    "api": ["audit", "probe", "recommend", "verify"],
+    "checks.assertion": ["assert_close"],
+    "checks.diagnosis": ["Diagnosis", "diagnose"],
+    "describe.inputs": ["constant", "lognormal", "normal", "uniform"],
+    "describe.orders": ["blocked"],
+    "errors": ["NoUsefulTolerance", "ToleranceWarning"],
+    "formats": ["bf16", "fp16", "fp32", "fp64", "tf32", "ulp", "ulp_distance"],
+    "ops.sr_mean": ["draws_needed"],
+    "report.judgement": ["Audit"],
+    "report.tolerance": ["Tolerance"],
+    "tracing.api": ["recommend_for", "register_rule"],
 }
+_HOMES = {name: f"tolmodel.{module}" for module, names in _MODULES.items() for name in names}
 
 if TYPE_CHECKING:
     from tolmodel import plot as plot

@@ -1,6 +1,5 @@
 """diagnose: whether a comparison's errors look like rounding noise, and if not, like what."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -64,11 +63,7 @@ def diagnose(actual: Any, expected: Any, tol: Any) -> Diagnosis:
             but with no model of the op fewer causes can be told apart.
     """
     typed = hasattr(expected, "dtype")
-    actual, expected = elements.as_array(actual, "actual"), elements.as_array(expected, "expected")
-    if (shape := tuple(actual.shape)) != tuple(expected.shape):
-        raise ValueError(f"shapes differ: actual is {shape}, expected {tuple(expected.shape)}")
-    if not math.prod(shape):
-        raise ValueError("actual and expected are empty, so there is nothing to diagnose")
+    actual, expected = elements.as_pair(actual, expected)
     tol = tol if isinstance(tol, Tolerance) else _stated(tol, actual)
     seen = Inspection(actual, expected, tol, typed)
     found = causes.findings(seen)

@@ -29,6 +29,16 @@ def as_array(values: Any, argument: str) -> Any:
     return array
 
 
+def as_pair(actual: Any, expected: Any) -> tuple[Any, Any]:
+    """Both sides as arrays of one shape, with something in them."""
+    actual, expected = as_array(actual, "actual"), as_array(expected, "expected")
+    if (shape := tuple(actual.shape)) != tuple(expected.shape):
+        raise ValueError(f"shapes differ: actual is {shape}, expected {tuple(expected.shape)}")
+    if not math.prod(shape):
+        raise ValueError("actual and expected are empty, so there is nothing to look at")
+    return actual, expected
+
+
 def as_grid(shape: tuple[int, ...]) -> tuple[int, int]:
     """Rows and columns: all axes but the last, and the last."""
     return math.prod(shape[:-1]), shape[-1] if shape else 1

@@ -91,7 +91,12 @@ class Family(ABC):
     @property
     def outputs(self) -> int:
         """The elements of one whole trial."""
-        return self.problem.numel
+        return math.prod(self.result_shape) if self.problem.has_tensors else self.problem.numel
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """On the test's own tensors."""
+        return self.arrays[0].shape
 
     @property
     def granule(self) -> int:

@@ -12,25 +12,3 @@ from tolmodel.formats.arrays import (
 from tolmodel.formats.catalogue import FORMATS, as_format, bf16, fp16, fp32, fp64, tf32
 from tolmodel.formats.format import Array, Format, Rounding
 from tolmodel.formats.spacing import ulp, ulp_distance
-
-__all__ = [
-    "FORMATS",
-    "Array",
-    "Format",
-    "Rounding",
-    "array_format",
-    "as_bytes",
-    "as_float64",
-    "as_format",
-    "bf16",
-    "check_dense",
-    "fp16",
-    "fp32",
-    "fp64",
-    "gather",
-    "on_host",
-    "one_array",
-    "tf32",
-    "ulp",
-    "ulp_distance",
-]

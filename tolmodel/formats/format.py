@@ -58,10 +58,13 @@ class Format:
             and self.max >= other.max
         )
 
-    def spacing(self, x: ArrayLike) -> Array:
-        """The step away from zero at x, as if the exponent had no upper limit."""
+    def spacing(self, x: ArrayLike, floor: float = 0.0) -> Array:
+        """The step away from zero at x, or at the power of two `floor` if that is larger.
+
+        The exponent is taken to have no upper limit.
+        """
         binade = (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        return np.maximum(binade, self.smallest_normal) * self.eps
+        return np.maximum(binade, max(self.smallest_normal, floor)) * self.eps
 
     def round(
         self, x: ArrayLike, rounding: Rounding = "nearest", rng: np.random.Generator | None = None

@@ -89,6 +89,7 @@ class Scaled(Format):
         return np.repeat(self.scale(largest, outer), self.block, axis=-1)[..., : x.shape[-1]]
 
     def codes(self, x: Array, scales: Any, rounding: Rounding = "nearest") -> Array:
+        """x over its scales, rounded to the element format and saturated."""
         return self.element.round(
             np.clip(x / scales, -self.element.max, self.element.max), rounding
         )

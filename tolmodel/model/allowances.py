@@ -1,6 +1,7 @@
 """Every constant that was fitted and not derived, with what it was fitted to.
 
-`python -m benchmarks.held_out` checks them on cells that none was fitted to.
+The calibration, `benchmarks.far_tail` and `benchmarks.sampling` each have held-out cells, which
+none was fitted to.
 """
 
 # A preference, at a cost of at most this share of the mean band: where atol and rtol serve about
@@ -18,6 +19,9 @@ ALIKE_VARIANCE = 1 / 16
 # A sum of this few terms fails only in thin slices of its paths, just past a power of two, so it
 # gets this many times the scenarios. Fitted to benchmarks.far_tail.
 FEW_TERMS, MORE_SCENARIOS = range(3, 7), 4
+# From this many terms on, the error is so smooth in the path that half the scenarios read it as
+# well. Fitted to benchmarks.sampling.
+MANY_TERMS = 256
 # With more roundings in the narrowest format, a normal tail lies far enough above that of bounded
 # errors to cover a missed scenario. Fitted to benchmarks.far_tail.
 FEW_ROUNDINGS = 8

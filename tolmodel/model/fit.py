@@ -24,6 +24,8 @@ _ABSURD_RTOL = 1e3
 
 @dataclass(frozen=True)
 class Fit:
+    """A pair, and the steps from the error's distribution to it."""
+
     atol: float
     rtol: float
     steps: tuple[Step, ...]
@@ -57,6 +59,19 @@ def comparison_margin(problem: Problem) -> float:
     return (1 + fmt.unit_roundoff) ** 4 if fmt is not None and fmt in (bf16, fp16) else 1.0
 
 
+def rounded_up(atol: float, rtol: float, *steps: Step) -> Fit:
+    """The pair to three digits, after these steps."""
+    atol, rtol = round_up(atol), round_up(rtol)
+    last = Step("Round up to three digits", f"atol = {atol:g}, rtol = {rtol:g}")
+    return Fit(atol, rtol, (*steps, last))
+
+
+def sharing_step(problem: Problem, more: str = "") -> Step:
+    """The union bound: elements that each fail at flake_rate / numel keep the flake rate."""
+    each = f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {problem.element_rate:.3g} each"
+    return Step("Share the flake rate among the elements", each + more)
+
+
 def fit(problem: Problem, analysis: Analysis) -> Fit:
     """The pair for an analysed problem, with the steps that lead to it."""
     if analysis.pair is not None:
@@ -67,12 +82,9 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
     rate = problem.element_rate * share
     floor, floor_name = rtol_floor(problem)
     atol, rtol = narrowest_pair(dist, rate, floor)
+    aim = f"; aim at {100 * share:.2g}% of that, for the model's own sampling error"
     steps = [
-        Step(
-            "Share the flake rate among the elements",
-            f"{problem.flake_rate:g} / {max(problem.numel, 1):,} = {problem.element_rate:.3g} each"
-            + f"; aim at {100 * share:.2g}% of that, for the model's own sampling error" * sampled,
-        ),
+        sharing_step(problem, aim * sampled),
         Step("The floor of rtol", f"{floor_name}: {floor:.3g}"),
         Step(
             "Solve for the narrowest mean band that fails no more often",
@@ -95,9 +107,7 @@ def fit(problem: Problem, analysis: Analysis) -> Fit:
                 f"{'both' if relative else 'atol'} times (1 + u)^4 = {margin:.4f}",
             )
         )
-    atol, rtol = round_up(atol), round_up(rtol)
-    steps.append(Step("Round up to three digits", f"atol = {atol:g}, rtol = {rtol:g}"))
-    return Fit(atol, rtol, tuple(steps))
+    return rounded_up(atol, rtol, *steps)
 
 
 def _check_by_hand(dist: ScenarioMixture, atol: float, rtol: float) -> list[Step]:
@@ -177,6 +187,8 @@ def _search(
 
     left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
     for _ in range(_GOLDEN_STEPS):
+        if high - low < PRECISION * low:
+            break
         if cost(left) < cost(right):
             high, right = right, left
             left = high - _GOLDEN * (high - low)

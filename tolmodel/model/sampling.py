@@ -27,10 +27,12 @@ def stretched_scores(share: Array) -> Array:
 
 
 def stretched_density(z: Array) -> Array:
+    """The density of `stretched_scores` at z, for an even share."""
     return (np.abs(z) <= REACH) / (2 * np.arcsinh(REACH) * np.hypot(1, z))
 
 
 def normal_density(z: Array) -> Array:
+    """The standard normal density."""
     return np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
 
 
@@ -47,6 +49,7 @@ def noise(rows: int, count: int, stream: int) -> Array:
 
 
 @cache
-def fractions(rows: int, count: int) -> Array:
-    """Uniform draws, equal for the two mirrored halves of `noise`."""
-    return np.tile(np.random.default_rng(rows).random((rows, count // 2)), 2)
+def bridge(rows: int, count: int) -> tuple[Array, Array]:
+    """Uniform times, equal for the mirrored halves of `noise`, and a Brownian bridge at each."""
+    times = np.tile(np.random.default_rng(rows).random((rows, count // 2)), 2)
+    return times, np.sqrt(times * (1 - times)) * noise(rows, count, 5)

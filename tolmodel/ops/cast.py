@@ -15,7 +15,7 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.distributions import SampledErrors
-from tolmodel.model.fit import comparison_margin, round_up
+from tolmodel.model.fit import comparison_margin, rounded_up
 from tolmodel.model.output_faults import output_faults
 from tolmodel.model.stochastic.casting import (
     ASSERTION_MARGIN,
@@ -122,13 +122,14 @@ class Cast(RoundingOp):
             )
             return Analysis(dist, "proved", (steps[0], integral), faults)
 
-        pair = round_up(atol * comparison_margin(problem)), round_up(rtol)
-        last = Step("Round up to three digits", f"atol = {pair[0]:g}, rtol = {pair[1]:g}")
+        found = rounded_up(atol * comparison_margin(problem), rtol, *steps)
         assumptions = (
             f"No input overflows: none is beyond {fmt.max:.4g}.",
             "Subnormal results are kept, not flushed to zero.",
         )
-        return Analysis(dist, "proved", (*steps, last), faults, assumptions, pair=pair)
+        return Analysis(
+            dist, "proved", found.steps, faults, assumptions, pair=(found.atol, found.rtol)
+        )
 
 
 def _reference_rounding(problem: Problem) -> Rounding | None:

@@ -94,7 +94,7 @@ class Conv(Product):
         numel = DEFAULT_NUMEL
         if isinstance(image, Given) and isinstance(weight, Given):
             axes = len(sizes["kernel_size"])
-            places = _Window(sizes).places(image.shape[-axes:])
+            places = Window(sizes).places(image.shape[-axes:])
             numel = math.prod((*image.shape[: -axes - 1], weight.shape[0], *places))
         return self.problem(stated, dtypes, inputs, sizes, numel=numel)
 
@@ -130,7 +130,7 @@ class Conv(Product):
         if min(product_terms(*operands).mean * bias.at_score([-REACH, REACH])) >= 0:
             return {k: 1.0}
         channels = k // math.prod(problem["kernel_size"])
-        taps = sorted(_Window(dict(problem.parameters)).taps(), reverse=True)
+        taps = sorted(Window(dict(problem.parameters)).taps(), reverse=True)
         return {channels * count: 1.0 for count in taps}
 
     def mean_magnitude(
@@ -155,7 +155,7 @@ class Conv(Product):
         return super().alternatives(problem, side) + [exact] * bool(side.maybe_tf32)
 
     def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
-        tensors, window = Tensors(problem, sides), _Window(dict(problem.parameters))
+        tensors, window = Tensors(problem, sides), Window(dict(problem.parameters))
         groups, k, axes = problem["groups"], problem["k"], len(problem["kernel_size"])
         image, weight = (layout.native(tensor) for tensor in tensors.given)
         image = image[None] if image.ndim == axes + 1 else image
@@ -172,7 +172,7 @@ class Conv(Product):
         return [(survey.sums(tensors.shifts), 1.0)]
 
 
-class _Window:
+class Window:
     """How a convolution's window moves over its input."""
 
     def __init__(self, sizes: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ class Matmul(Product):
     def describe(self, stated: dict[str, Any]) -> Problem:
         dtypes, inputs, bias = self.operands_and_bias(stated)
         if isinstance(inputs[0], Given) and isinstance(inputs[1], Given):
-            left, right, _ = _as_rows(stated["op"], inputs[0], inputs[1])
+            left, right, _ = as_rows(stated["op"], inputs[0], inputs[1])
             batch = math.prod(left.shape[:-2])
             sizes = self.agreed(
                 stated, k=left.shape[-1], m=left.shape[-2], n=right.shape[-2], batch=batch
@@ -69,7 +69,7 @@ class Matmul(Product):
 
     def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
         tensors, k = Tensors(problem, sides), problem["k"]
-        left, right, result = _as_rows(problem.stated["op"], *tensors.given)
+        left, right, result = as_rows(problem.stated["op"], *tensors.given)
         bias = self.checked_bias(problem, result)
         if len(tensors.given[1].shape) <= 2:
             # One right operand serves every batch, so it is read once.
@@ -114,7 +114,7 @@ def _numel(stated: dict[str, Any]) -> int:
     return values.size(math.prod(stated[name] for name in given), "batch * m * n")
 
 
-def _as_rows(spelling: str, first: Given, second: Given) -> tuple[Any, Any, tuple[int, ...]]:
+def as_rows(spelling: str, first: Given, second: Given) -> tuple[Any, Any, tuple[int, ...]]:
     """The operands as (..., m, k) and (..., n, k) over one batch, and the result's shape."""
     if not first.shape or not second.shape:
         raise ValueError(f"a product needs operands with at least one axis; got {first}, {second}")

@@ -251,7 +251,7 @@ def _given(problem: Problem, fmt: Scaled) -> Findings:
             expected, difference = (low, apart) if _against_codes(problem) else (size, error)
             parts.append(quantizing.worst_elements(expected, difference, x.size))
             flipped, energy = flipped + int(flippable.sum()), energy + float(np.vdot(error, error))
-        dists.append(quantizing.joined(parts))
+        dists.append(SampledErrors.joined(parts))
         flips, noise = max(flips, flipped), max(noise, energy / (float(np.vdot(x, x)) or 1.0))
     flips = math.ceil(flips * problem.numel / x.size) if not problem.has_tensors else flips
     step = Step(

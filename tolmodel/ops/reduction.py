@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -138,14 +139,17 @@ class Reduction(Op):
         if problem.has_tensors:
             return self.given(problem, sides)
         inputs = [operand for operand in problem.inputs if isinstance(operand, Distribution)]
-        operands = list(zip(inputs, problem.dtypes, strict=True))
+        operands = tuple(zip(inputs, problem.dtypes, strict=True))
         for operand in operands:
             check_range(operand, self.length(problem), problem.element_rate)
         bias = (problem["bias"], side.kernel.out_dtype) if side.bias_after_cast else None
         if bias:
             check_range(bias, 1, problem.element_rate, "a bias")
         return [
-            (RandomSums(operands, n, [plan for one in sides for plan in one.plans(n)], bias), share)
+            (
+                _random_sums(operands, n, tuple(x for one in sides for x in one.plans(n)), bias),
+                share,
+            )
             for n, share in self.lengths(problem).items()
         ]
 
@@ -154,18 +158,15 @@ class Reduction(Op):
         with np.errstate(over="ignore", under="ignore", invalid="ignore"):
             parts = parts or self._parts(problem, side, other)
             found = [fault_distributions(problem, sums, side) for sums, _ in parts]
-        total = sum(share for _, share in parts)
-        mixed = {}
-        for name in found[0]:
-            dists = [
-                (one[name], part[1]) for one, part in zip(found, parts, strict=True) if name in one
-            ]
-            mixed[name] = SampledErrors(
-                np.concatenate([dist.weight * share / total for dist, share in dists]),
-                np.concatenate([dist.expected for dist, _ in dists]),
-                np.concatenate([dist.difference for dist, _ in dists]),
-            )
-        return mixed
+        total, weighted = sum(share for _, share in parts), defaultdict(list)
+        for faults, (_, share) in zip(found, parts, strict=True):
+            for name, errors in faults.items():
+                weighted[name].append(replace(errors, weight=errors.weight * share / total))
+        return {name: SampledErrors.joined(weighted[name]) for name in found[0]}
+
+
+# The faults are usually asked for next, and walk the same paths.
+_random_sums = lru_cache(maxsize=1)(RandomSums)
 
 
 def _check_overflow(problem: Problem, comparison: Comparison) -> None:

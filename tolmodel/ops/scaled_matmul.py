@@ -21,7 +21,6 @@ from tolmodel.model.quantized.fidelity import Operand, ProductBlocks
 from tolmodel.model.quantized.quantizing import (
     ARITHMETIC,
     extremes,
-    joined,
     row_pieces,
     worst_elements,
 )
@@ -29,7 +28,7 @@ from tolmodel.model.quantized.scaled_sums import MeasuredSums, ScaledSide, Scale
 from tolmodel.model.sums.comparison import Comparison, Side
 from tolmodel.ops import quantize
 from tolmodel.ops.base import register
-from tolmodel.ops.matmul import Matmul, _as_rows
+from tolmodel.ops.matmul import Matmul, as_rows
 from tolmodel.ops.reduction import Part
 
 # Constants are read as given rows, up to this length (32 MiB).
@@ -133,7 +132,7 @@ class ScaledMatmul(Matmul):
                 energy += float(np.vdot(error, error))
                 signal += float(np.vdot(true, true))
             noise = max(noise, energy / (signal or 1.0))
-        return joined(parts), noise
+        return SampledErrors.joined(parts), noise
 
     def figures(self, problem: Problem, comparison: Comparison) -> Mapping[str, float]:
         unquantized, sums = problem.reference.kind == "unquantized", comparison.sums
@@ -203,7 +202,7 @@ def _rows(problem: Problem) -> tuple[list[Array], tuple[int, ...]]:
     """The given operands as (..., m, k) and (..., n, k), and the result's shape."""
     given = [source for source in problem.inputs if isinstance(source, Given)]
     read = quantize.unquantized_values if _formats(problem) else lambda x: as_float64(x.array)
-    *operands, result = _as_rows(problem.stated["op"], *(Given(read(x)) for x in given))
+    *operands, result = as_rows(problem.stated["op"], *(Given(read(x)) for x in given))
     return operands, result
 
 

@@ -15,7 +15,15 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.allowances import DRAWS_INTEGRAL
 from tolmodel.model.analysis import Alternative, Analysis, Step
-from tolmodel.model.fit import Fit, comparison_margin, fit, round_up, rtol_floor
+from tolmodel.model.fit import (
+    Fit,
+    comparison_margin,
+    fit,
+    round_up,
+    rounded_up,
+    rtol_floor,
+    sharing_step,
+)
 from tolmodel.model.stochastic.binomial import MeanOfDraws
 from tolmodel.model.stochastic.draw_mean import (
     FEW_DRAWS,
@@ -230,10 +238,7 @@ def _any_input(problem: Problem) -> Fit:
     sides = len(averaging_kernels(problem))
     normal = -ndtri(rate / 2) * math.sqrt(sides / problem["n"]) / 2
     steps = (
-        Step(
-            "Share the flake rate among the elements",
-            f"{problem.flake_rate:g} / {problem.numel:,} = {rate:.3g} each",
-        ),
+        sharing_step(problem),
         Step(
             "The binomial's quantile at that rate, at the worst q",
             f"{worst.draws:.4g} h (a normal tail gives z sqrt({sides} / 4n) = {normal:.4g}, "
@@ -245,9 +250,7 @@ def _any_input(problem: Problem) -> Fit:
         ),
         Step("What rtol leaves among subnormals", f"atol = {atol:.3g}"),
     )
-    atol, rtol = round_up(atol), round_up(rtol)
-    last = Step("Round up to three digits", f"atol = {atol:g}, rtol = {rtol:g}")
-    return Fit(atol, rtol, (*steps, last))
+    return rounded_up(atol, rtol, *steps)
 
 
 def _warnings(problem: Problem, dist: MeanOfDraws) -> tuple[str, ...]:

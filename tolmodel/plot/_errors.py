@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tolmodel.checks.elements import as_array
+from tolmodel.checks.elements import as_pair
 from tolmodel.describe import values
 from tolmodel.describe.layout import slabs
 from tolmodel.errors import require_torch
@@ -31,14 +31,7 @@ def tensors(actual: Any, expected: Any, run: dict[str, Any]) -> tuple[Any, Any] 
         raise TypeError("give both actual and expected, or neither to run correct kernels")
     if given := [name for name, value in run.items() if value is not None]:
         raise TypeError(f"{', '.join(given)}: nothing is run when actual and expected are given")
-    actual, expected = as_array(actual, "actual"), as_array(expected, "expected")
-    if tuple(actual.shape) != tuple(expected.shape):
-        raise ValueError(
-            f"actual has shape {tuple(actual.shape)} and expected {tuple(expected.shape)}"
-        )
-    if 0 in actual.shape:
-        raise ValueError("actual and expected are empty, so there is nothing to draw")
-    return actual, expected
+    return as_pair(actual, expected)
 
 
 def between(actual: Any, expected: Any) -> Pieces:

@@ -41,10 +41,6 @@ class Cast(Family):
     def formats(self) -> tuple[Format, ...]:
         return (fp32,)
 
-    @property
-    def outputs(self) -> int:
-        return self.arrays[0].size if self.problem.has_tensors else self.problem.numel
-
     def values(self, elements: int) -> int:
         return elements
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from tolmodel.empirical.families.matmul import Grid, Indices, Matmul
 from tolmodel.empirical.family import Batch, Callback, Runner, rounded, sample
 from tolmodel.formats import fp32, tf32
+from tolmodel.ops.conv import Window
 
 # Drawn images give this many outputs along each axis, and more where they are padded.
 _SIDE = 2
@@ -25,32 +27,25 @@ class Conv(Matmul):
     def window(self) -> tuple[int, ...]:
         return self.problem["kernel_size"]
 
-    def _option(self, name: str, default: int) -> Indices:
-        return np.broadcast_to(self.problem[name] or default, len(self.window))
-
-    @property
-    def _reach(self) -> Indices:
-        return self._option("dilation", 1) * (np.array(self.window) - 1)
-
-    @property
-    def _padding(self) -> Indices:
-        """Along each axis, both ends together."""
-        if isinstance(padding := self.problem["padding"], str):
-            return self._reach * (padding == "same")
-        return 2 * self._option("padding", 0)
+    @cached_property
+    def _moves(self) -> Window:
+        return Window(dict(self.problem.parameters))
 
     def _shape(self, image: Sequence[int], filters: int) -> tuple[int, ...]:
         """(images, filters, *sides), whether or not the input has a batch axis."""
-        sides = np.array(image[-len(self.window) :]) + self._padding - self._reach - 1
-        images = math.prod(image[: -len(self.window) - 1])
-        return (images, filters, *(sides // self._option("stride", 1) + 1).tolist())
+        axes = len(self.window)
+        return math.prod(image[: -axes - 1]), filters, *self._moves.places(tuple(image[-axes:]))
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self._shape(self.arrays[0].shape, len(self.arrays[1]))
 
     @property
     def grid(self) -> Grid:
         groups = self.problem["groups"]
         if not self.problem.has_tensors:
             return groups, self.problem.numel, self.problem.numel
-        images, filters, *sides = self._shape(self.arrays[0].shape, len(self.arrays[1]))
+        images, filters, *sides = self.result_shape
         return groups, images * math.prod(sides), filters // groups
 
     @property
@@ -69,7 +64,7 @@ class Conv(Matmul):
     def draw_tile(self, tile: Grid, rng: Generator) -> Batch:
         groups, rows, columns = tile
         channels = self.problem["in_channels"]
-        sides = (_SIDE - 1) * self._option("stride", 1) + self._reach + 1
+        sides = (_SIDE - 1) * np.array(self._moves.stride) + self._moves.extent
         patches = math.prod(self._shape((channels, *sides), 1))
         shapes = [
             (-(-rows // patches), channels, *sides),
@@ -90,8 +85,8 @@ class Conv(Matmul):
         number, *place = np.unravel_index(rows, (shape[0], *shape[2:]))
         # Indices of shape (groups, rows, k), some of which fall in the padding.
         channel, *offsets = np.unravel_index(np.arange(self.length), weight.shape[1:])
-        starts = np.array(place).T * self._option("stride", 1) - self._padding // 2
-        spots = starts[:, None] + np.array(offsets).T * self._option("dilation", 1)
+        starts = np.array(place).T * self._moves.stride - np.array(self._moves.padding)[:, 0]
+        spots = starts[:, None] + np.array(offsets).T * self._moves.dilation
         inside = np.clip(spots, 0, np.array(image.shape[2:]) - 1)
         channels = matrices[:, None, None] * weight.shape[1] + channel
         index = (number[:, None], channels, *np.moveaxis(inside, -1, 0))

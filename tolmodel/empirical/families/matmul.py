@@ -12,12 +12,13 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from tolmodel.describe.inputs import Input
+from tolmodel.describe.inputs import Given, Input
 from tolmodel.empirical.arithmetic import Terms, add, cast, two_sum
 from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.families.products import Product
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, Format, as_float64
+from tolmodel.ops.matmul import as_rows
 
 Indices = NDArray[np.int64]
 Grid = tuple[int, int, int]
@@ -52,31 +53,20 @@ class Matmul(Product):
         return self.problem.dtypes + (self.kernel.out_dtype,) * self.has_bias
 
     @property
-    def outputs(self) -> int:
-        return math.prod(self.grid) if self.problem.has_tensors else self.problem.numel
-
-    @property
     def is_linear(self) -> bool:
         return self.problem.stated["op"] == "linear"
 
     @cached_property
     def _views(self) -> list[NDArray[Any]]:
         """The given factors as (..., m, k) and (..., n, k)."""
-        a, b = self.arrays[:2]
-        a, b = (
-            np.atleast_2d(a),
-            np.atleast_2d(b) if self.is_linear or b.ndim == 1 else b.swapaxes(-1, -2),
-        )
-        if b.ndim == 2 and a.flags.c_contiguous:
-            a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        lead = np.broadcast_shapes(a.shape[:-2], b.shape[:-2], (1,))
-        return [np.broadcast_to(x, (*lead, *x.shape[-2:])) for x in (a, b)]
+        a, b, _ = as_rows(self.problem.stated["op"], *map(Given, self.arrays[:2]))
+        if self.arrays[1].ndim <= 2 and a.flags.c_contiguous:
+            a, b = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b[(0,) * (b.ndim - 2)]
+        return [a, b] if a.ndim > 2 else [a[None], b[None]]
 
-    @cached_property
+    @property
     def result_shape(self) -> tuple[int, ...]:
-        a, b = (x.shape for x in self.arrays[:2])
-        columns = b[:-1] if self.is_linear or len(b) == 1 else b[-1:]
-        return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
+        return as_rows(self.problem.stated["op"], *map(Given, self.arrays[:2]))[2]
 
     @property
     def grid(self) -> Grid:

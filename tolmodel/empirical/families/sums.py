@@ -32,10 +32,6 @@ class Rows(Accumulation):
     def length(self) -> int:
         return self.problem["n"]
 
-    @property
-    def outputs(self) -> int:
-        return math.prod(self.result_shape) if self.problem.has_tensors else self.problem.numel
-
     @cached_property
     def views(self) -> list[NDArray[Any]]:
         """The given tensors, with the reduced axis last."""

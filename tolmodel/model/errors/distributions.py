@@ -1,5 +1,6 @@
 """A comparison's distribution: weighted scenarios, each with an error and the last roundings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -114,6 +115,11 @@ class SampledErrors:
         """Outcomes that are all equally likely."""
         difference, expected = (x.ravel() for x in np.broadcast_arrays(difference, expected))
         return cls(np.full(len(expected), 1 / max(len(expected), 1)), expected, difference)
+
+    @classmethod
+    def joined(cls, parts: Sequence["SampledErrors"]) -> "SampledErrors":
+        """The outcomes of all the parts, with their weights as they are."""
+        return cls(*map(np.concatenate, zip(*(vars(x).values() for x in parts), strict=True)))
 
     @property
     def mean_magnitude(self) -> float:

@@ -152,6 +152,7 @@ class ProductBlocks:
         ]
 
     def scenarios(self, unit: float) -> tuple[Array, Array, Error]:
+        """Weights, exact sums and quantisation errors, for independent blocks."""
         weight, total, error = blocks.summed(
             self.weight, self.terms, self.errors, self.k / self.width
         )

@@ -195,8 +195,3 @@ def worst_elements(expected: Array, difference: Array, numel: int) -> SampledErr
     np.minimum.at(least, key, expected.ravel())
     np.maximum.at(most, key, difference.ravel())
     return SampledErrors(count[count > 0] / numel, least[count > 0], most[count > 0])
-
-
-def joined(dists: Sequence[SampledErrors]) -> SampledErrors:
-    columns = zip(*((dist.weight, dist.expected, dist.difference) for dist in dists), strict=True)
-    return SampledErrors(*map(np.concatenate, columns))

@@ -42,6 +42,7 @@ def input_limit(problem: Problem) -> float:
 
 
 def mean_of_draws(problem: Problem, cells: Cells) -> MeanOfDraws:
+    """The error of a mean of independent draws, with its other roundings at their worst."""
     n, fmt, kernels = problem["n"], problem.dtype, averaging_kernels(problem)
     shift, spread = np.zeros((2, len(cells.step)))
     casts = [rounded_input(problem)]
@@ -107,6 +108,7 @@ class WorstValues:
 
 
 def worst_values(problem: Problem) -> WorstValues:
+    """The error that each candidate input reaches at one element's rate: binomial quantiles."""
     fmt, n, rate = problem.dtype, problem["n"], problem.element_rate
     formats = [f for k in averaging_kernels(problem) for f in (k.accum_dtype, k.out_dtype)]
     binade = max(f.smallest_normal for f in (fmt, *formats))

@@ -15,6 +15,7 @@ _NARROW_DRAWS = 2**21
 
 
 def draw_faults(problem: Problem, cells: Cells) -> dict[str, ErrorDistribution]:
+    """Each fault's errors, from binomial counts drawn for a sample of the inputs."""
     fmt, n, kernel = problem.dtype, problem["n"], problem.kernel
     rng = np.random.default_rng(0)
     x = cells.sample(FAULT_SAMPLES, rng)

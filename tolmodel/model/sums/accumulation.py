@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
@@ -21,6 +23,9 @@ from tolmodel.model.sums.summation_trees import Level, Plan, groups_by_level
 # From this many additions on, their errors' sum is near enough to linear in the terms' sum.
 _RUN = 8
 _NOISE_ROWS = 33
+_LEAST = 2.0**-4
+# A run of steps on a matrix unit is averaged over this many places in each binade.
+_IN_BINADE = 64
 # The largest product of a tensor-core step is followed at the sizes it exceeds with these chances.
 _LARGEST_PRODUCT = (0.5, 0.05, 1e-3, 1e-6)
 
@@ -35,8 +40,7 @@ class Accumulation:
     def spacing(self, fmt: Format, value: Any) -> Array:
         # Results far below the terms come from cancellation, which is exact. The floor keeps
         # their tables from being built.
-        floor = max(fmt.smallest_normal / self.unit, 2.0**-4)
-        return fmt.spacing(np.maximum(np.abs(value), floor))
+        return fmt.spacing(value, max(fmt.smallest_normal / self.unit, _LEAST))
 
     def stages(
         self, plan: Plan, paths: Paths, *, last_is_cast: bool, start: Any = 0.0
@@ -78,7 +82,7 @@ class Accumulation:
         error = pooled.repeated(roundings / each) + Error(bias=slope * surplus)
         if not self.sums.normal:
             beside = np.full_like(paths.jump, self.sums.spread(level.part))
-            holder = adder.add(paths.jump, paths.jump, beside, level.span, each, 0).error
+            holder = adder.add(paths.jump, paths.jump, beside, level.span, each).error
             error += replace(holder, bias=0.0, bias_radius=holder.bias_radius + np.abs(holder.bias))
         return error, np.maximum(peak.max(), paths.jump)
 
@@ -105,19 +109,22 @@ class _Adder:
                 stored = replace(level.source, min_exponent=-1000, max=np.inf)
                 self.grids = GridErrors(sums.as_terms(level.part, stored, inner.bias * share))
         if level.core is not None:
+            self._core_means = cache(self._tabulate_core)
             self.largest = [
                 sums.terms.size_exceeded(c / level.core.width) for c in _LARGEST_PRODUCT
             ]
 
-    def add(
-        self, before: Array, after: Array, part: Array, off_grid: Any, count: int, row: int
-    ) -> Added:
+    def add(self, before: Array, after: Array, part: Array, off_grid: Any, count: int) -> Added:
         """`count` additions that end near `after`; `off_grid` terms may have left finer bits."""
         level, owner = self.level, self.owner
-        step = owner.spacing(level.format, after)
         if level.core is not None:
-            added = self._on_core(before, after, part, step, count, row)
-        elif level.stores:
+            return (
+                self._core_run(after, count)
+                if count > 1
+                else self._on_core(before, part, self.largest)
+            )
+        step = owner.spacing(level.format, after)
+        if level.stores:
             assert level.source is not None
             lattice = np.maximum(owner.spacing(level.source, after), step / (4 * level.span))
             added = self._merged(after, step, lattice, level.span)
@@ -187,19 +194,34 @@ class _Adder:
             error = replace(error.scaled(rest), bias=error.bias, bias_radius=radius)
         return Added(error, chance, np.zeros(1))
 
-    def _on_core(
-        self, before: Array, after: Array, part: Array, step: Array, count: int, row: int
-    ) -> Added:
-        """Products are cut to the grid of the largest addend; then their total is rounded."""
-        level, owner = self.level, self.owner
+    def _core_run(self, after: Array, count: int) -> Added:
+        """Many steps, over which the sum's place in its binade and the products average out."""
+        binade = np.frexp(np.maximum(np.abs(after), _LEAST / 2) / _LEAST)[1]
+        table = self._core_means(int(binade.max()) // 8 * 8 + 8) * count
+        *fields, slope = table.take(2 * binade + (after < 0), axis=1)
+        return Added(Error(*fields), np.ones(1), slope / count)
+
+    def _tabulate_core(self, binades: int) -> Array:
+        """One step's cumulants and slope, for each binade from `_LEAST` / 2 up and each sign."""
+        places = _LEAST * 2.0 ** (np.arange(binades)[:, None, None] - sampling.even(_IN_BINADE))
+        after = places * np.array([[1.0], [-1.0]])
+        part = self.mean + self.spread * ndtri(sampling.even(_IN_BINADE, 1)) + 0 * after
+        added = self._on_core(after - part, part, self.largest[:1])
+        fields = np.array(np.broadcast_arrays(*vars(added.error).values(), added.slope))
+        table = fields.mean(axis=-1)
+        table[5] = fields[5].max(axis=-1) + np.ptp(fields[0], axis=-1)  # The cap.
+        return table.reshape(len(table), -1)
+
+    def _on_core(self, before: Array, part: Array, sizes: list[float]) -> Added:
+        """Products are cut to the grid of the largest addend; then their total is rounded.
+
+        Large products that cancel leave no trace in the path, yet they set the grid: `sizes`.
+        """
+        level, owner, after = self.level, self.owner, before + part
         assert level.core is not None
-        if count > 1:
-            part = self.mean + self.spread * sampling.noise(_NOISE_ROWS, len(after), 4)[row]
-            before = after - part
+        step = owner.spacing(level.format, after)
         product = np.minimum(np.abs(part) / 2, owner.terms.largest)
         seen, width = np.maximum(np.abs(before), product), min(level.part, level.span)
-        # Large products that cancel leave no trace in the path, yet they set the grid.
-        sizes = self.largest if count == 1 else self.largest[:1]
         grids = [owner.spacing(level.core.aligned, np.maximum(seen, size)) for size in sizes]
         aligned, cut = grids[0], owner.grids.on(grids[0], "truncate")
         cuts = cut.error.repeated(width)
@@ -226,22 +248,22 @@ def _chain(
 ) -> tuple[Error, Array]:
     """One group's error, and the largest magnitude that its accumulator holds."""
     level, size = adder.level, len(paths.weight)
-    origin = paths.at(places[0]) - start
+    here = paths.at(places[0])
+    origin = here - start
     error, drift, peak = Error(), np.zeros(size), np.zeros(size)
     off_grid: Array = np.zeros(size)
     coarsest: Array = np.zeros(size)
     seen = np.zeros(size) + start
     for row, (first, last) in enumerate(pairwise(places)):
-        before = paths.at(first) - origin + drift
-        stretch = paths.at(last) - paths.at(first)
+        before, there = here - origin + drift, paths.at(last)
+        stretch, here = there - here, there
         parts = math.ceil((last - first) / level.part)
         opens = row == 0 and not (level.stores or level.core or np.any(start))
         count = parts - opens - (skip_last and last == places[-1])
         after, part = before + stretch, stretch
         if parts > 1:
             # One place, taken at random, stands for the whole stretch.
-            share = sampling.fractions(_NOISE_ROWS, size)[row]
-            wander = np.sqrt(share * (1 - share)) * sampling.noise(_NOISE_ROWS, size, 5)[row]
+            share, wander = (x[row] for x in sampling.bridge(_NOISE_ROWS, size))
             spread = adder.owner.sums.spread(last - first)
             # The first and the last additions are one part away from its ends.
             share = (1 + opens + share * (parts - 1 - opens)) / parts
@@ -249,12 +271,12 @@ def _chain(
             part = adder.mean + adder.spread * sampling.noise(_NOISE_ROWS, size, 4)[row]
         if count > 0:
             previous = seen if parts > 1 and level.core is None else before
-            added = adder.add(previous, after, part, off_grid + opens * level.part, count, row)
+            added = adder.add(previous, after, part, off_grid + opens * level.part, count)
             made = added.error
             if count * (level.part if level.core else 1) >= _RUN:
                 # Lost terms make the error follow their sum. A heavy tail's jump is not lost.
                 limit = 4 * adder.owner.sums.spread(last - first)
-                surplus = np.clip(stretch - parts * adder.mean, -limit, limit)
+                surplus = (stretch - parts * adder.mean).clip(-limit, limit)
                 explained = np.minimum((added.slope * limit / 4) ** 2, made.variance)
                 bias = made.bias + added.slope * surplus
                 made = replace(made, bias=bias, variance=made.variance - explained)
@@ -268,9 +290,10 @@ def _chain(
             else:
                 drift = drift + made.bias
             error += made
-        step = adder.owner.spacing(level.format, after)
-        clean = (step >= coarsest) & (count > 0)
-        off_grid = np.where(clean, 0, off_grid + (last - first))
-        coarsest = np.where(clean, step, coarsest)
-        seen, peak = after, np.maximum(peak, np.abs(paths.at(last) - origin + drift))
+        if level.core is None:
+            step = adder.owner.spacing(level.format, after)
+            clean = (step >= coarsest) & (count > 0)
+            off_grid = (off_grid + (last - first)) * ~clean
+            coarsest = np.maximum(coarsest, step * clean)
+        seen, peak = after, np.maximum(peak, np.abs(here - origin + drift))
     return error, peak

@@ -5,6 +5,7 @@ Its cumulants for each grid, taken from the distribution of x, hold swamping, co
 exact sums together.
 """
 
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,8 +17,6 @@ from tolmodel.model.sums.terms import Terms
 # "truncate" cuts the term toward zero, as a tensor core does. A truncated *sum* moves the term
 # down when the sum is positive and up when it is negative.
 Direction = Rounding | Literal["down", "up"]
-
-_EXPONENTS = 2048
 
 
 class Added(NamedTuple):
@@ -32,34 +31,34 @@ class GridErrors:
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self._tables: dict[Direction, tuple[Array, Any]] = {}
+        self._row, self._columns = cache(self._on_grid), cache(self._stacked)
 
     def on(self, step: Array, direction: Direction = "nearest") -> Added:
         """`step` holds the grids' spacings, all powers of two."""
-        index = step.view(np.int64) >> 52
-        bias, variance, third, fourth, cap, inexact, slope = self._table(index, direction).take(
-            index, 1
-        )
+        table, index = self._table(step, direction)
+        bias, variance, third, fourth, cap, inexact, slope = table.take(index, 1)
         return Added(Error(bias, 0.0, variance, third, fourth, cap), inexact, slope)
 
     def inexact(self, step: Array, count: Any) -> Array:
         """The chance that some of `count` terms is off the grid."""
+        table, index = self._table(step, "nearest")
+        exact = np.log1p(-np.minimum(table[5], 1 - 1e-12))
+        return (
+            -np.expm1(count * exact[index]) if np.ndim(count) else -np.expm1(count * exact)[index]
+        )
+
+    def _table(self, step: Array, direction: Direction) -> tuple[Array, Any]:
+        """A column for each grid from the finest of these to the coarsest, and each one's place."""
         index = step.view(np.int64) >> 52
-        single = self._table(index, "nearest")[5].take(index)
-        return -np.expm1(count * np.log1p(-np.minimum(single, 1 - 1e-12)))
-
-    def _table(self, index: Any, direction: Direction) -> Array:
-        if direction not in self._tables:
-            self._tables[direction] = (np.zeros((7, _EXPONENTS)), np.zeros(_EXPONENTS, bool))
-        table, known = self._tables[direction]
         low, high = int(index.min()), int(index.max())
-        if not known[low : high + 1].all():
-            for i in low + np.flatnonzero(~known[low : high + 1]):
-                table[:, i] = self._row(np.ldexp(1.0, i - 1023), direction)
-            known[low : high + 1] = True
-        return table
+        return self._columns(low, high, direction), index - low
 
-    def _row(self, step: float, direction: Direction) -> tuple[float, ...]:
+    def _stacked(self, low: int, high: int, direction: Direction) -> Array:
+        return np.transpose(
+            [self._row(2.0 ** (i - 1023), direction) for i in range(low, high + 1)]
+        ).copy()
+
+    def _on_grid(self, step: float, direction: Direction) -> tuple[float, ...]:
         terms, mass = self.terms, self.terms.mass
         x = terms.value / step
         nearest = np.rint(x)
@@ -119,6 +118,8 @@ def regridding(value: Array, step: Array, lattice: Any, rounding: Rounding, chan
     """
     ratio = np.minimum(lattice / step, 1)
     inexact = np.minimum(chance, 1 - ratio)
+    if not inexact.any():
+        return Error()
     square, bias = step * step, 0.0
     # The second moment of an inexact case, and the fourth over its square (as for a uniform one).
     if rounding == "nearest":

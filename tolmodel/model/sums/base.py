@@ -17,6 +17,7 @@ View = tuple[tuple[Format, Rounding], ...]
 
 
 def seen_as(x: Array, view: View) -> Array:
+    """x after each of the view's roundings in turn."""
     for fmt, rounding in view:
         x = fmt.round(x, rounding)
     return x

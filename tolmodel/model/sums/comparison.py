@@ -38,6 +38,7 @@ class Side:
     any_length: bool = False
 
     def plans(self, n: int) -> list[Plan]:
+        """Every way in which this side may add n terms, on all the hardware that it covers."""
         if len(self.dtypes) == 1:
             (plan,) = plans(self.kernel, n)
             return [tuple(replace(level, any_length=self.any_length) for level in plan)]
@@ -147,6 +148,10 @@ def _narrowest_roundings(found: Outcome) -> float:
 
 
 def outcome(sums: Sums, side: Side, *, backward_too: bool = False) -> Outcome:
+    """One side's error: the envelope over its plans, plus the roundings outside them.
+
+    Given the partial sums, roundings are taken as independent, so their cumulants add.
+    """
     kernel, all_plans = side.kernel, side.plans(sums.n)
     lasts = {(p[-1].format, p[-1].rounding, p[-1].core) if p else None for p in all_plans}
     last = lasts.pop() if len(lasts) == 1 else None

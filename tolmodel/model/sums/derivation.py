@@ -24,6 +24,7 @@ STALL_ADVICE = {
 
 
 def derivation(comparison: Comparison, side: Side, other: Side | None, rate: float) -> list[Step]:
+    """One step for each kind of rounding on each side. `rate` is one element's."""
     sums, dist = comparison.sums, comparison.distribution
     scale = sums.unit / side.divisor
     steps = [
@@ -110,6 +111,7 @@ def _size(error: Error, sums: Sums, scale: float) -> str:
 
 
 def stall_warning(comparison: Comparison) -> str | None:
+    """A warning if, in a tenth of the sums, an ordinary part falls under half an ULP."""
     if stall := _stall(comparison.actual, comparison.sums):
         return f"The {stall}, so the pair must be very wide. {STALL_ADVICE['kernel']}"
     if stall := _stall(comparison.expected, comparison.sums):

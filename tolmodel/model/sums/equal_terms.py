@@ -7,6 +7,7 @@ from tolmodel.model.sums.summation_trees import Level, Plan
 
 
 def is_deterministic(plan: Plan) -> bool:
+    """Whether the plan fixes every rounding: a known order and length, and no random bits."""
     return all(x.biases_cancel and not (x.core or x.rounding == "stochastic") for x in plan)
 
 

@@ -19,6 +19,7 @@ _DRAWS = 8
 
 
 def fault_distributions(problem: Problem, sums: Sums, side: Side) -> dict[str, SampledErrors]:
+    """Each fault's errors on these sums, taking the error before the last cast as normal."""
     kernel, value = side.kernel, sums.example / side.divisor
     z = 2 * sampling.noise(_DRAWS, 2**14, stream=7)
     z = np.take(z, np.arange(len(value)), axis=1, mode="wrap")

@@ -32,6 +32,8 @@ def probe_of(plan: Plan, *, from_bias: bool = False) -> Probe | None:
 
 
 class GivenSums(Sums):
+    """Sums of known terms. Each rounding is uniform within u times its partial sum."""
+
     def __init__(
         self,
         n: int,

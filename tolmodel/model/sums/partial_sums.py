@@ -1,6 +1,7 @@
 """The distribution of a sum of m independent terms, far into both tails."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -23,6 +24,8 @@ class PartialSums:
         self._bounds = (terms.low.min() - terms.mean, terms.high.max() - terms.mean)
         first = terms.deviation * _SCORES if self.normal else terms.at_score(_SCORES) - terms.mean
         self._centred = [first]
+        self._quantiles = lru_cache(maxsize=512)(self._of_count)
+        self.spread = lru_cache(maxsize=512)(self._spread)
 
     def at_score(self, count: int, z: Array) -> Array:
         """The quantile of a sum of `count` terms at the normal score z."""
@@ -31,14 +34,21 @@ class PartialSums:
             return count * terms.mean + math.sqrt(count) * terms.deviation * z
         if count == 1:
             return terms.at_score(z)
+        # The scores are evenly spaced, so no search is needed.
+        place = (np.clip(z, -REACH, REACH) + REACH) * ((len(_SCORES) - 1) / (2 * REACH))
+        cell, (start, rise) = place.astype(np.intp), self._quantiles(count)
+        return start.take(cell) + (place - cell) * rise.take(cell)
+
+    def _of_count(self, count: int) -> tuple[Array, Array]:
+        """The quantiles at `_SCORES`, and the rise from each to the next."""
         level, share = divmod(math.log2(count), 1)
         below, above = self._doubled(int(level)), self._doubled(int(level) + 1)
         centred = below + (above - below) * (2 ** (share / 2) - 1) / (math.sqrt(2) - 1)
         # Clipped at the true ends, so that a sum of positive terms stays positive.
-        ends = count * (terms.mean + np.array(self._bounds))
-        return np.clip(count * terms.mean + np.interp(z, _SCORES, centred), *ends)
+        found = count * self.terms.mean + np.clip(centred, *(count * np.array(self._bounds)))
+        return found, np.diff(found, append=found[-1])
 
-    def spread(self, count: int) -> float:
+    def _spread(self, count: int) -> float:
         """Half the central 68% range: a deviation that a heavy tail does not inflate."""
         low, high = self.at_score(count, np.array([-1.0, 1.0]))
         return float(high - low) / 2

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ Operand = tuple[Distribution, Format]
 # Results within _NEAR deviations of zero lend their errors to those within _CLOSE, which are
 # spread over this many binades; the last of these counts as zero.
 _NEAR, _CLOSE, _BINADES, _TOP = 1 / 2, 1 / 16, 12, 2
-_OPERAND_POINTS = 16384
+_COPIES, _OPERAND_POINTS = 1024, 16384
 
 
 def check_range(operand: Operand, draws: int, rate: float, name: str = "an input") -> None:
@@ -49,20 +50,18 @@ class RandomSums(Sums):
     """Importance-sampled paths, with extra scenarios close to zero, where only atol protects."""
 
     def __init__(
-        self, operands: Sequence[Operand], n: int, plans: list[Plan], bias: Operand | None = None
+        self,
+        operands: Sequence[Operand],
+        n: int,
+        plans: Sequence[Plan],
+        bias: Operand | None = None,
     ) -> None:
         self.operands, self.n = operands, n
-        terms = product_terms(*operands) if len(operands) > 1 else operand_terms(*operands[0])
-        typical = terms.size_exceeded(1 / 3) or terms.deviation or 1.0
-        if not math.isfinite(terms.largest * n):
+        self._accumulation = _accumulation(tuple(operands))
+        self._partial, self.terms = self._accumulation.sums, self._accumulation.terms
+        self.unit, self.typical_term = self._accumulation.unit, self.terms.typical
+        if not math.isfinite(self.terms.largest * self.unit * n):
             raise NoUsefulTolerance("the sum overflows float64. Scale the inputs down.")
-        self.unit = power_below(typical)
-        self.terms, self.typical_term = (
-            terms.scaled(1 / self.unit),
-            typical / self.unit * bool(terms.largest),
-        )
-        self._partial = PartialSums(self.terms)
-        self._accumulation = Accumulation(self._partial, self.unit)
         self._paths = paths = weighted_paths(self._partial, n, plans)
         self._stages: dict[tuple[Plan, bool, str], list[Stage]] = {}
 
@@ -162,6 +161,14 @@ class RandomSums(Sums):
         )
 
 
+@lru_cache(maxsize=8)
+def _accumulation(operands: tuple[Operand, ...]) -> Accumulation:
+    """What depends on the terms alone, and so serves every length and kernel."""
+    terms = product_terms(*operands) if len(operands) > 1 else operand_terms(*operands[0])
+    unit = power_below(terms.typical or 1.0)
+    return Accumulation(PartialSums(terms.scaled(1 / unit)), unit)
+
+
 def _widened(error: Error) -> Error:
     variance = error.variance * (1 + RESOLUTION) ** 2
     return replace(
@@ -206,8 +213,8 @@ def _closer_to_zero(weight: Array, value: Array, spread: float) -> tuple[Any, Ar
     """Rows of the scenarios, with new weights and values, that resolve results close to zero."""
     kept = np.flatnonzero(np.abs(value) >= _CLOSE * spread)
     near = np.flatnonzero(np.abs(value) < _NEAR * spread)
-    # Where zero is far out in the tail few results are near it, so each is used several times.
-    copies = max(len(weight) // 8 // max(len(near), 1), 1)
+    # They decide atol and need no walk of their own, so each is used several times.
+    copies = max(max(len(weight) // 8, _COPIES) // max(len(near), 1), 1)
     # Each goes into the top binades, which hold most of the chance, and again into the rest.
     deep = np.arange(2 * copies * len(near)) % 2
     near, binades = np.repeat(near, 2 * copies), np.where(deep, _BINADES - _TOP, _TOP)

@@ -5,6 +5,7 @@ and return. Those shapes are the leading eigenvectors of the sum of squared part
 drawn much more often than they occur, and weighted back (importance sampling).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -15,7 +16,7 @@ from scipy.special import ndtri
 
 from tolmodel.formats import Array
 from tolmodel.model import sampling
-from tolmodel.model.allowances import FEW_TERMS, MORE_SCENARIOS
+from tolmodel.model.allowances import FEW_TERMS, MANY_TERMS, MORE_SCENARIOS
 from tolmodel.model.sums.partial_sums import PartialSums
 from tolmodel.model.sums.summation_trees import Plan, groups_by_level
 
@@ -41,6 +42,7 @@ class Paths:
     jump: Array
 
     def at(self, position: float) -> Array:
+        """The running sum after this many terms, linear between knots."""
         i = min(int(np.searchsorted(self.knots, position)), len(self.knots) - 1)
         if self.knots[i] == position:
             return self.sums[i]
@@ -48,6 +50,7 @@ class Paths:
         return self.sums[i] + share * (self.sums[i - 1] - self.sums[i])
 
     def reversed(self) -> "Paths":
+        """The same terms, added from the last to the first."""
         knots = self.knots[-1] - self.knots[::-1]
         return replace(self, knots=knots, sums=self.sums[-1] - self.sums[::-1])
 
@@ -62,7 +65,7 @@ def plain_paths(sums: PartialSums, places: list[int]) -> Paths:
     return _paths(sums, np.array(places, float), scores, np.full(count, 1 / count))
 
 
-def weighted_paths(sums: PartialSums, n: int, plans: list[Plan]) -> Paths:
+def weighted_paths(sums: PartialSums, n: int, plans: Sequence[Plan]) -> Paths:
     """Paths through every place that one of the plans looks at."""
     looks = [
         (level.places(*group, len(groups)), level.format.eps**2 / level.part)
@@ -80,7 +83,7 @@ def weighted_paths(sums: PartialSums, n: int, plans: list[Plan]) -> Paths:
         form += rows.T @ rows
     basis, strengths = _shapes(form, root)
 
-    count = SCENARIOS * (MORE_SCENARIOS if n in FEW_TERMS else 1)
+    count = SCENARIOS * (MORE_SCENARIOS if n in FEW_TERMS else 1) // (1 + (n >= MANY_TERMS))
     shapes = _tilted(strengths, count)[: len(root)]
     scores = basis @ shapes
     if not sums.normal:
@@ -113,7 +116,9 @@ def _shapes(form: Array, total: Array) -> tuple[Array, Array]:
 def _tilted(strengths: Array, count: int) -> Array:
     """The total and the leading shape on an even lattice, and the lesser shapes tilted."""
     lattice, lesser, tilt = _draws(len(strengths), count)
-    return np.vstack([lattice, lesser * (1 / np.sqrt(1 - strengths[:, None] * _TILTS))[:, tilt]])
+    return np.vstack(
+        [lattice, lesser * (1 / np.sqrt(1 - strengths[:, None] * _TILTS)).take(tilt, 1)]
+    )
 
 
 @lru_cache(maxsize=8)

@@ -15,6 +15,8 @@ from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
 MOST_GROUPS = 16
 # A level's partial sums are followed at about this many places.
 _PLACES = 32
+# The most products that a matrix unit adds at once.
+_WIDEST = 32
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,13 @@ class Level:
 
     def places(self, start: int, end: int, groups: int) -> list[int]:
         """Where to look at one group's running sum: after every part, or at even intervals."""
-        parts = math.ceil((end - start) / self.part)
-        steps = min(parts, max(_PLACES // groups, 4))
-        return [min(start + self.part * (parts * i // steps), end) for i in range(steps + 1)]
+        most = max(_PLACES // groups, 4)
+        # Long sums are looked at after whole instructions, so that every unit shares the places.
+        long = end - start >= _WIDEST * most and not _WIDEST % self.part
+        grain = _WIDEST if long else self.part
+        parts = math.ceil((end - start) / grain)
+        steps = min(parts, most)
+        return [min(start + grain * (parts * i // steps), end) for i in range(steps + 1)]
 
 
 Plan = tuple[Level, ...]

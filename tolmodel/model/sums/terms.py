@@ -9,7 +9,6 @@ from scipy.special import ndtri
 
 from tolmodel.describe.inputs import Distribution, Normal
 from tolmodel.formats import Array, Format
-from tolmodel.model.numerics import exceeded
 from tolmodel.model.sampling import REACH, even, mass_between, normal_density, stretched_scores
 
 # An operand with no more values than this is listed value by value, which is exact.
@@ -52,15 +51,27 @@ class Terms:
         return scores, middle[order]
 
     def at_score(self, z: Array | float) -> Array:
+        """The quantile at the standard normal score z."""
         return np.asarray(np.interp(z, *self.quantiles))
 
     @cached_property
     def largest(self) -> float:
         return float(np.maximum(np.abs(self.low), np.abs(self.high)).max())
 
+    @property
+    def typical(self) -> float:
+        """The size of an ordinary term: about one deviation of a normal one."""
+        return self.size_exceeded(1 / 3) or self.deviation
+
     def size_exceeded(self, chance: float) -> float:
         """The magnitude that a term exceeds with this chance."""
-        return exceeded(np.abs(self.value), self.mass, chance)
+        sizes, chances = self._by_size
+        return float(sizes[min(int(np.searchsorted(chances, chance)), len(sizes) - 1)])
+
+    @cached_property
+    def _by_size(self) -> tuple[Array, Array]:
+        order = np.argsort(-np.abs(self.value))
+        return np.abs(self.value[order]), np.cumsum(self.mass[order])
 
     def scaled(self, factor: float) -> "Terms":
         low = self.low * factor
