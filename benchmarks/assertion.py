@@ -78,8 +78,8 @@ def on_tensor_cores():
     description |= {"hardware": "a100", "reference": "exact"}
     kernel = ops.describe("matmul", description).kernel
     core = hardware.tensor_core("a100", tolmodel.bf16)
-    terms = (a.double()[:, None] * b.double().T).reshape(-1, 512).numpy()
-    actual = tensor_core.reduce(terms, kernel, core).reshape(24, 24)
+    factors = a.double().numpy()[:, None], b.double().numpy().T
+    actual = tensor_core.reduce(*factors, [tolmodel.bf16] * 2, kernel, core)
     return actual, a.double() @ b.double(), "matmul", description
 
 

@@ -18,7 +18,7 @@ from scipy.stats import binom
 from tqdm import tqdm
 
 import tolmodel
-from benchmarks import real_kernels
+from benchmarks import real_kernels, simulated_units
 from benchmarks.simulation import failures, least_atol, narrowest_band, simulate
 from tolmodel import blocked, constant, lognormal, normal, uniform
 from tolmodel.model.fit import rtol_floor
@@ -122,6 +122,9 @@ GROUPS = {
     "products": product_cells,
     "real-described": partial(real_kernels.cells, described=True),
     "real-defaults": partial(real_kernels.cells, described=False),
+    "units": simulated_units.cells,
+    "jax": partial(real_kernels.library_cells, "jax"),
+    "numpy": partial(real_kernels.library_cells, "numpy"),
     "deep": deep_cells,
     "held-out": held_out_cells,
 }
@@ -167,8 +170,17 @@ def main():
                 print(f"{'UNSAFE' * int(row[1]):6} {figures}", *cell[:3])
         share, unsafe, slack, over, own = np.array(rows).T
         unsafe_cells += int(unsafe.sum())
-        figures = (share.max(), np.median(slack), slack.max(), over.max(), np.nanmedian(own))
-        print(f"| {name} | {len(rows)} | {unsafe.sum():.0f} |", *(f"{x:.2f} |" for x in figures))
+        figures = (
+            share.max(),
+            np.median(slack),
+            slack.max(),
+            over.max(),
+            np.ma.median(np.ma.masked_invalid(own)),
+        )
+        print(
+            f"| {name} | {len(rows)} | {unsafe.sum():.0f} |",
+            *("|" if x is np.ma.masked else f"{x:.2f} |" for x in figures),
+        )
         sys.stdout.flush()
     return 1 if unsafe_cells else 0
 

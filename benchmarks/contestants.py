@@ -116,13 +116,13 @@ class Run:
         }
         if dtype == fp32:
             cut = [tf32.round(x) for x in self.operands]
-            totals["TF32 inputs"] = self._emulate(_terms(*cut), description)
+            totals["TF32 inputs"] = self._emulate(cut, description)
         else:
             totals["truncating cast"] = dtype.round(total, "truncate")
             halves = description | {"split_k": 2, "reduce_dtype": dtype}
-            totals["16-bit split-K"] = self._emulate(terms, halves)
+            totals["16-bit split-K"] = self._emulate(self.operands, halves)
             totals["16-bit accumulator"] = self._emulate(
-                terms, description | {"accum_dtype": dtype}
+                self.operands, description | {"accum_dtype": dtype}
             )
         outputs = {fault: dtype.round(wrong) for fault, wrong in totals.items()}
         return {fault: x for fault, x in outputs.items() if (x != self.correct[name]).any()}
@@ -133,14 +133,19 @@ class Run:
 
     @cached_property
     def _totals(self):
-        return {name: self._emulate(self._terms, how) for name, how in self.cell.emulated().items()}
+        return {
+            name: self._emulate(self.operands, how) for name, how in self.cell.emulated().items()
+        }
 
-    def _emulate(self, terms, description):
+    def _emulate(self, operands, description):
         dtype = self.cell.dtype
         wide = {"out_dtype": dtype, "accum_dtype": fp32, "reduce_dtype": fp32}
         kernel = Kernel(**wide | description)
-        core = tensor_core(kernel.hardware, dtype)
-        return matrix_unit.reduce(terms, kernel, core) if core else emulation.reduce(terms, kernel)
+        if core := tensor_core(kernel.hardware, dtype):
+            return matrix_unit.reduce(
+                operands[0][:, None], operands[1], (dtype, dtype), kernel, core
+            )
+        return emulation.reduce(_terms(*operands), kernel)
 
 
 def _terms(a, b=None):

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import special
 
 from tolmodel import normal, uniform
 
@@ -48,6 +49,9 @@ EXACT = {
     **dict.fromkeys(("sum", "index_add", "scatter_add"), lambda x: x.sum(1)),
     **dict.fromkeys(("matmul", "conv"), lambda a, b: a @ b.T),
     "mean": lambda x: x.mean(1),
+    "softmax": lambda x: special.softmax(x, 1),
+    "log_softmax": lambda x: special.log_softmax(x, 1),
+    "logsumexp": lambda x: special.logsumexp(x, 1),
     "cumsum": lambda x: x.cumsum(1),
     "dot": lambda a, b: (a * b).sum(1),
 }
@@ -71,6 +75,41 @@ UNDESCRIBED = (
     ("matmul", lambda a, b: (a.astype("f4") @ b.astype("f4").T).astype(a.dtype)),
     ("conv", in_torch(conv)),
 )
+
+
+LIBRARIES = {
+    "jax": (
+        ("sum", in_jax(lambda x: x.sum(1))),
+        ("mean", in_jax(lambda x: x.mean(1))),
+        ("cumsum", in_jax(lambda x: x.cumsum(1))),
+        ("scatter_add", in_jax(at_add)),
+        ("matmul", in_jax(lambda a, b: a @ b.T)),
+        ("softmax", in_jax(jax.nn.softmax)),
+        ("log_softmax", in_jax(jax.nn.log_softmax)),
+        ("logsumexp", in_jax(lambda x: jax.nn.logsumexp(x, 1))),
+    ),
+    "numpy": (
+        ("sum", lambda x: x.T.copy().sum(0)),
+        ("mean", lambda x: x.T.copy().mean(0)),
+        ("cumsum", lambda x: x.cumsum(1)),
+        ("matmul", lambda a, b: np.dot(a, b.T)),
+        ("softmax", lambda x: (e := np.exp(x - x.max(1, keepdims=True))) / e.sum(1, keepdims=True)),
+    ),
+}
+
+
+def library_cells(library):
+    """The library's own ops on a CPU, with nothing else said of the kernel."""
+    for (op, kernel), dtype, n, inputs in product(
+        LIBRARIES[library], NUMPY, (12, 400), INPUTS[::2]
+    ):
+        test = {"k" if op == "matmul" else "n": n, "inputs": inputs, "reference": "exact"}
+        yield (
+            op,
+            dtype,
+            {**test, "library": library, "hardware": "cpu"},
+            _runner(op, kernel, NUMPY[dtype], n),
+        )
 
 
 def cells(described):

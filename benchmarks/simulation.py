@@ -7,7 +7,7 @@ import numpy as np
 from tolmodel.empirical import arithmetic, emulation
 from tolmodel.empirical import tensor_core as matrix_unit
 from tolmodel.formats import fp64
-from tolmodel.platforms.hardware import tensor_core
+from tolmodel.platforms.hardware import as_multiplied, tensor_core
 
 _PIECE = 2**21
 
@@ -55,7 +55,9 @@ def _kernel(kernel, dtype, operands, bias, divisor, rng):
     core = tensor_core(kernel.hardware, dtype) if len(operands) == 2 else None
     terms = _terms(operands, dtype)
     total = (
-        matrix_unit.reduce(terms, kernel, core) if core else emulation.reduce(terms, kernel, rng)
+        matrix_unit.reduce(*operands, [as_multiplied(kernel.hardware, dtype)] * 2, kernel, core)
+        if core
+        else emulation.reduce(terms, kernel, rng)
     )
     if kernel.bias_after_cast:
         total = kernel.out_dtype.round(total, kernel.rounding, rng)

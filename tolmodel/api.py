@@ -11,7 +11,7 @@ from tolmodel import ops
 from tolmodel.checks.tensor_audit import audit_tensor
 from tolmodel.describe import values
 from tolmodel.describe.orders import Blocked
-from tolmodel.errors import ToleranceWarning, require_torch
+from tolmodel.errors import ToleranceWarning, require_torch, usual_errstate
 from tolmodel.report.judgement import Audit
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import Verification
@@ -60,9 +60,11 @@ class _Description(TypedDict, total=False):
     accum_rounding: str
     split_k: int
     reduce_dtype: object
+    partial_dtype: object
     input_precision: object
     input_rounding: str
-    hardware: str
+    hardware: object
+    library: object
     fast_accum: bool
     # The test around it.
     inputs: Any
@@ -75,7 +77,7 @@ def recommend(op: str, dtype: object = None, **description: Unpack[_Description]
     """The narrowest safe pair for `|actual - expected| <= atol + rtol * |expected|`.
 
     For a correct kernel and inputs as described, the chance that any compared element breaks the
-    inequality is at most `flake_rate`. With the kernel left undescribed, torch's own op passes.
+    inequality is at most `flake_rate`. With the kernel left undescribed, `library`'s op passes.
 
         tol = recommend("sum", "bf16", n=4096)
         torch.testing.assert_close(actual, expected, **tol)
@@ -89,8 +91,12 @@ def recommend(op: str, dtype: object = None, **description: Unpack[_Description]
         out_dtype, accum_dtype: The result's format (`dtype`) and the accumulator's (float32).
         order: "sequential", "tree", `blocked(size)` or "any" (the default).
         rounding, accum_rounding: "nearest" (the default), "stochastic" or "truncate".
-        split_k, reduce_dtype: How many partial sums, and the format that they are added in.
-        input_precision, input_rounding, hardware, fast_accum: How a GPU multiplies.
+        split_k, partial_dtype, reduce_dtype: How many partial sums, the format that they are
+            stored in, and the one that they are added in.
+        library: "torch", "jax", "numpy" or "triton". By default that of `inputs`, else "torch".
+        hardware: "cpu", a card, an architecture or a torch device; "any" (the default) covers
+            CPUs and the usual GPUs.
+        input_precision, input_rounding, fast_accum: How a GPU multiplies.
         inputs: `normal()` (the default), `uniform(low, high)`, `lognormal(mean, std)`,
             `constant(value)` or the test's own tensors; a tuple gives one for each operand.
         numel: How many elements the assertion compares (2**20).
@@ -202,6 +208,7 @@ def verify(
     return verification.run(request, several)
 
 
+@usual_errstate()
 def probe(
     fn: Callable[..., Any],
     dtype: object,

@@ -14,7 +14,7 @@ from tolmodel import api
 from tolmodel.describe import values
 from tolmodel.describe.inputs import constant, lognormal, normal, uniform
 from tolmodel.describe.orders import blocked
-from tolmodel.errors import suggestion
+from tolmodel.errors import require_torch, suggestion
 from tolmodel.ops import OPS
 from tolmodel.report.code import VERSION
 from tolmodel.report.layout import one_line
@@ -30,6 +30,7 @@ examples:
   tolmodel recommend sum --dtype fp16 --n 4096 --order "blocked(128)" --reference exact --json
   tolmodel audit sum --dtype fp32 --n 2**20 --numel 1 --atol 1e-6 --rtol 1e-5
   tolmodel verify mean --dtype bf16 --n 256 --inputs "uniform(0,100)" --numel 4096
+  tolmodel verify --all > report.json
 
 exit status: 0, or 1 for a flaky pair or a failed verification, or 2 for bad usage"""
 _HELP = {
@@ -50,7 +51,9 @@ _HELP = {
     "accum_rounding": "of each addition: nearest, stochastic or truncate",
     "split_k": "how many partial sums",
     "reduce_dtype": "format that partial sums are stored and added in",
-    "hardware": "cpu, a100, h100, b200, mi300, ... or any",
+    "partial_dtype": "format that partial sums are stored in, if another",
+    "hardware": "cpu, cuda, a card or an architecture (h100, rtx3090, sm_90, gfx942, tpu), or any",
+    "library": "torch, jax, numpy or triton: whose op must pass",
 }
 _CALLS: dict[str, Callable[..., Any]] = {
     function.__name__: function for function in (normal, uniform, lognormal, constant, blocked)
@@ -82,7 +85,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if passed else 1
 
 
+def _verify_all(options: argparse.Namespace) -> tuple[str, bool]:
+    if options.op or _given(options, [*_arguments(), "atol", "rtol"]):
+        raise ValueError("--all runs its own set of ops, so it takes no OP and no description")
+    require_torch("verify")
+    from tolmodel.empirical.standard_set import report
+
+    found = report(
+        api.recommend, api.verify, options.devices, **_given(options, ("seed", "trials"))
+    )
+    return json.dumps(found, indent=2), found["passed"]
+
+
 def _run(options: argparse.Namespace) -> tuple[str, bool]:
+    if getattr(options, "all", False):
+        return _verify_all(options)
+    if options.op is None:
+        raise ValueError("the following arguments are required: OP (or --all)")
     description = _given(options, _arguments())
     result: Any
     if options.command == "audit":
@@ -112,7 +131,7 @@ def _given(options: argparse.Namespace, names: Any) -> dict[str, Any]:
 def _parse(text: str, argument: str) -> Any:
     """A name, a number, a description such as `uniform(0, 1)`, or a collection. Nothing is run."""
     text = text.strip()
-    if re.fullmatch(r"[A-Za-z][\w.-]*", text):
+    if argument == "hardware" or re.fullmatch(r"[A-Za-z][\w.-]*", text):
         return _word(text)
     if argument in _COUNTS and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
         return int(text.replace(",", ""))
@@ -198,7 +217,10 @@ def _parser() -> _Parser:
         sub = commands.add_parser(
             command, help=purpose, description=purpose, usage=usage, epilog=epilog
         )
-        sub.add_argument("op", metavar="OP", help="the operation under test, listed below")
+        optional: Any = {"nargs": "?"} if command == "verify" else {}
+        sub.add_argument(
+            "op", metavar="OP", **optional, help="the operation under test, listed below"
+        )
         _add_options(sub, command)
         group = sub.add_argument_group("the test (ops are named where only some take an option)")
         for name, parse in _arguments().items():
@@ -219,6 +241,9 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
         for name in ("atol", "rtol"):
             parser.add_argument(f"--{name}", required=command == "audit", help="the pair to judge")
     if command == "verify":
+        parser.add_argument(
+            "--all", action="store_true", help="run a standard set of ops; print one JSON report"
+        )
         parser.add_argument("--trials", help="runs on each device (default: a few seconds' worth)")
         parser.add_argument(
             "--devices", "--device", nargs="+", help="cpu, cuda, ... (default: all)"

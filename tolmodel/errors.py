@@ -2,7 +2,10 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
 
 
 class NoUsefulTolerance(ValueError):
@@ -32,3 +35,10 @@ def require_torch(purpose: str) -> None:
         raise ImportError(
             f"{purpose} runs torch kernels. Run `pip install torch` (the extra tolmodel[torch])"
         ) from error
+
+
+@contextmanager
+def usual_errstate() -> Iterator[None]:
+    """numpy's default handling of underflow and the like, whatever the caller has set."""
+    with np.errstate(all="warn", under="ignore"):
+        yield

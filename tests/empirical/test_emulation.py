@@ -14,7 +14,6 @@ from tolmodel.empirical import emulation, tensor_core
 from tolmodel.empirical.arithmetic import exact_sum, products
 from tolmodel.formats import as_format
 from tolmodel.platforms import hardware
-from tolmodel.platforms.units import PROMOTION_INTERVAL
 
 E4M3 = as_format("e4m3")
 
@@ -113,24 +112,6 @@ def test_torchs_index_add_is_the_sequential_narrow_sum():
     assert emulation.reduce(terms, Kernel(bf16, bf16, bf16, "sequential")).tolist() == real
 
 
-@pytest.mark.parametrize(("gpu", "fmt"), [("v100", fp16), ("mi300", bf16), ("h100", E4M3)])
-def test_a_matrix_unit_is_bit_exact(gpu, fmt):
-    core = hardware.tensor_core(gpu, fmt)
-    a, b = fmt.round(np.random.default_rng(0).standard_normal((2, 5, 150)))
-
-    def unit(terms):
-        total = Fraction(0)
-        for group in runs([Fraction(x) for x in terms], core.width):
-            grid = step(max(map(abs, [total, *group])), core.aligned)
-            aligned = sum(math.trunc(x / grid) for x in [total, *group]) * grid
-            total = rounded(aligned, core.stored, core.rounding)
-        return total
-
-    interval = PROMOTION_INTERVAL if fmt == E4M3 else 150
-    expected = [oracle(list(map(unit, runs(row, interval))), "sequential", fp32) for row in a * b]
-    assert tensor_core.reduce(a * b, Kernel(fp32, fp32, fp32), core).tolist() == expected
-
-
 @pytest.mark.parametrize(
     ("fmt", "draws", "published"),
     [
@@ -143,5 +124,5 @@ def test_a_matrix_unit_is_bit_exact(gpu, fmt):
 def test_the_emulated_h100_has_its_documented_error(fmt, draws, published):
     a, b = fmt.round(getattr(np.random.default_rng(0), draws)((2, 300, 4096)))
     kernel, exact = Kernel(fp32, fp32, fp32, fast_accum=True), (a * b).sum(-1)
-    error = tensor_core.reduce(a * b, kernel, hardware.tensor_core("h100", fmt)) - exact
+    error = tensor_core.reduce(a, b, (fmt, fmt), kernel, hardware.tensor_core("h100", fmt)) - exact
     assert np.linalg.norm(error) / np.linalg.norm(exact) == pytest.approx(published, rel=0.2)

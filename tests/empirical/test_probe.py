@@ -109,8 +109,8 @@ def test_recovers_the_hardware_table_from_the_emulator(gpu, dtype, fast):
     core, kernel = hardware.tensor_core(gpu, fmt), Kernel(fp32, fp32, fp32, fast_accum=fast)
 
     def fn(a, b):
-        terms = fmt.round(as_float64(a), "truncate") * fmt.round(as_float64(b), "truncate")
-        return tensor_core.reduce(terms, kernel, core).astype(np.float32)
+        a, b = (fmt.round(as_float64(x), "truncate") for x in (a, b))
+        return tensor_core.reduce(a, b, (fmt, fmt), kernel, core).astype(np.float32)
 
     found = probe(fn, dtype, op="dot", n=256)
     assert found.tensor_core == core

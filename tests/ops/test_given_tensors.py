@@ -79,10 +79,9 @@ def test_products_hold_on_a_cpu_and_as_tf32(kind):
     cut = recommend("linear", fp32, inputs=(a, b), reference="exact", input_precision="tf32")
     shares = []
     for rounding in ("nearest", "truncate"):
-        terms = (tf32.round(a, rounding)[:, None] * tf32.round(b, rounding)).reshape(-1, 256)
-        shares.append(
-            used(cut, matrix_unit.reduce(terms, kernel, tensor_core("a100", tf32)), exact)
-        )
+        left, right = tf32.round(a, rounding)[:, None], tf32.round(b, rounding)
+        found = matrix_unit.reduce(left, right, (tf32, tf32), kernel, tensor_core("a100", tf32))
+        shares.append(used(cut, found.ravel(), exact))
     assert 0.05 < max(shares) <= 1
 
 

@@ -13,7 +13,9 @@ from tolmodel.checks.dependence import typical_values
 from tolmodel.checks.inspection import Inspection
 from tolmodel.formats import Array, bf16, fp32, tf32
 from tolmodel.model.errors.one_rounding import BINADE_MEAN
+from tolmodel.report import code
 from tolmodel.report.layout import pair, share
+from tolmodel.report.tolerance import Tolerance
 
 # Causes that blame the test, or nothing in particular.
 UNDER_ONE_ULP, DESCRIPTION, OUTLIER = "tolerance_under_one_ulp", "description", "outlier"
@@ -23,6 +25,9 @@ _ROUNDING = math.sqrt(BINADE_MEAN / 3)
 RARE_FLIPS = 1 / 16
 # A measured size fits a predicted one within this factor.
 _FITS = 2.0
+# Errors fit a description if they use this much of its band. A sample's worst is about half of the
+# worst at the flake rate, and an exact reference, a kinder unit and fewer splits may each halve it.
+_LEAST_USED = 1 / 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +57,7 @@ def findings(seen: Inspection) -> list[Finding]:
     if seen.passed:
         # With no limits on the averages, the marks of a last cast still show.
         return [] if seen.averages else [*errors.truncation()] or [*errors.many_flips()]
-    found = [*_not_finite(seen), *_place(seen)]
+    found = placed = [*_not_finite(seen), *_place(seen)]
     few = max(seen.numel / 1000, 3)
     if not found:
         found = errors.marks()
@@ -62,9 +67,32 @@ def findings(seen: Inspection) -> list[Finding]:
     test = [*_faults_of_the_test(seen, errors)]
     specific = [one for one in found if one.cause != "extra_rounding"]
     found = [*found, *test] if specific else [*test, *found]
+    if not placed and not 0 < seen.scan.outside <= few:
+        # A platform's further roundings may shrink the results, or look like narrow sums.
+        causes = {one.cause for one in found} - {DESCRIPTION, UNDER_ONE_ULP}
+        if causes <= {"bias", *["gain"] * (errors.gain < 0)}:
+            found = [*_platform(seen), *found]
+        elif causes & {"narrow_accumulator", "extra_rounding"}:
+            found += _platform(seen)
     if not found and seen.exceeded and not 0 < seen.scan.outside <= few:
         return [Finding("excess_error", f"the {seen.exceeded[0].name} is {seen.exceeded[0]}")]
     return found or [Finding(OUTLIER, f"{seen.summary}, in no pattern")]
+
+
+def _platform(seen: Inspection) -> Iterator[Finding]:
+    """What a platform sometimes does, where the errors fill the band of that description."""
+    for caveat in seen.tol.analysis.alternatives:
+        if not caveat.cause or (other := seen.tol._restated(caveat)) is None:
+            continue
+        wider = Inspection(
+            seen.actual, seen.expected, Tolerance(other.problem, other.analysis, other.fit), False
+        )
+        allowed = other.atol + other.rtol * np.abs(seen.expected)
+        used = float(np.max(np.abs(seen.actual - seen.expected) / (allowed + 1e-300)))
+        if wider.passed and used > _LEAST_USED:
+            yield Finding(
+                caveat.cause, f"the errors are those of a correct kernel if {code.caveat(caveat)}"
+            )
 
 
 def _not_finite(seen: Inspection) -> Iterator[Finding]:

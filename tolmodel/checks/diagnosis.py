@@ -11,6 +11,7 @@ from tolmodel.checks import causes, elements
 from tolmodel.checks.causes import Finding
 from tolmodel.checks.inspection import Inspection
 from tolmodel.describe import values
+from tolmodel.errors import usual_errstate
 from tolmodel.formats import array_format
 from tolmodel.report.layout import Page, Paged, Section, finite
 from tolmodel.report.tolerance import Tolerance
@@ -50,6 +51,7 @@ class Diagnosis(Paged):
         return self.explain()
 
 
+@usual_errstate()
 def diagnose(actual: Any, expected: Any, tol: Any) -> Diagnosis:
     """Whether the errors of `actual` are "noise", "suspect" or "unclear", and the likeliest cause.
 

@@ -88,6 +88,7 @@ class Inspection:
         inside = f"all {self.numel:,} elements are within {pair(*self.band)}"
         return f"{inside}, but together they exceed the model's {names}" if names else inside
 
+    @np.errstate(all="ignore")
     def sections(self) -> list[Section]:
         entries = []
         if count := self.scan.not_finite:

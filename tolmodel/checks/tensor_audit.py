@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe.layout import slabs
+from tolmodel.errors import usual_errstate
 from tolmodel.formats import Array, Format, array_format, as_float64, check_dense, fp64, one_array
 from tolmodel.model.analysis import GAIN
 from tolmodel.report.judgement import Audit
@@ -45,6 +46,7 @@ class _Extent:
     change: float = 0.0
 
 
+@usual_errstate()
 def audit_tensor(atol: float, rtol: float, expected: Any, before: Any) -> Audit:
     expected, fmt = _read(expected, "expected")
     arrays = [expected]

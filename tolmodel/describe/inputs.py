@@ -11,6 +11,7 @@ from scipy.special import ndtr, ndtri
 
 from tolmodel.describe import values
 from tolmodel.formats import Array, Format, array_format, as_bytes, check_dense
+from tolmodel.formats.arrays import library_of
 
 
 class Distribution(ABC):
@@ -150,6 +151,10 @@ class Given:
     def format(self) -> Format:
         return array_format(self.array, "inputs")
 
+    @property
+    def library(self) -> str:
+        return library_of(self.array)
+
 
 def _from_bytes(tensor: Any, dtype: Any) -> Given:
     return Given(tensor.view(dtype))
@@ -163,6 +168,10 @@ def as_input(value: Any, argument: str) -> Input:
         return value
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         check_dense(value, argument)
+        if (count := math.prod(value.shape)) > values.MAX_SIZE:
+            raise ValueError(
+                f"{argument} has {count:.3g} elements; the limit is {values.MAX_SIZE:.0e}"
+            )
         return Given(value.detach() if hasattr(value, "detach") else value)
     raise TypeError(
         f"{argument} must be tolmodel.normal(...), uniform(...), lognormal(...), constant(...), "

@@ -1,14 +1,17 @@
 """Where a kernel's roundings happen, and what its result is compared with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, Literal
 
 from tolmodel.describe import values
 from tolmodel.describe.orders import Order, as_order
 from tolmodel.errors import suggestion
-from tolmodel.formats import Format, Rounding, as_format, fp32, tf32
-from tolmodel.platforms.hardware import HARDWARE, NAMES, Hardware
+from tolmodel.formats import Format, Rounding, as_format, bf16, fp32, tf32
+from tolmodel.platforms.hardware import HARDWARE, Hardware
+from tolmodel.platforms.libraries import FAST_ACCUM_BY_DEFAULT, LIBRARIES, default_precision
+from tolmodel.platforms.names import as_hardware
 
 Parser = Callable[[Any, str], Any]
 
@@ -17,10 +20,11 @@ Parser = Callable[[Any, str], Any]
 class Kernel:
     """The terms are cut into `split_k` runs, and each is added in `order` in `accum_dtype`.
 
-    The runs' sums are stored and added in `reduce_dtype`; the total is cast to `out_dtype`.
-    None for `input_rounding` or `bias_after_cast` covers both ways.
-    `torch_allowance` is set while the caller has not described the kernel: the op then also
-    covers the extra roundings of torch's own op of that name.
+    The runs' sums are stored in `partial_dtype` and added in `reduce_dtype`; the total is cast to
+    `out_dtype`. None for `input_rounding` or `bias_after_cast` covers both ways.
+    `torch_allowance` is set while the caller has not described the kernel: the op then also covers
+    the extra roundings of `library`'s own op of that name. Float32 operands are cut to
+    `input_precision`, and may be cut to `default_precision`.
     """
 
     out_dtype: Format
@@ -36,6 +40,13 @@ class Kernel:
     fast_accum: bool = False
     bias_after_cast: bool | None = None
     torch_allowance: bool = False
+    library: str = "torch"
+    partial_dtype: Format | None = None
+    default_precision: Format | None = None
+
+    @property
+    def partials(self) -> Format:
+        return self.partial_dtype or self.reduce_dtype
 
     @property
     def device(self) -> Hardware:
@@ -49,7 +60,7 @@ class Kernel:
         """The fault of adding in the inputs' format, or under fp8 in the output's."""
         fmt = dtype if dtype.precision >= 8 else self.out_dtype
         loop = replace(self.in_order(), hardware="cpu", torch_allowance=False)
-        return replace(loop, accum_dtype=fmt, reduce_dtype=fmt)
+        return replace(loop, accum_dtype=fmt, reduce_dtype=fmt, partial_dtype=None)
 
     def to_nearest(self) -> "Kernel":
         """The fault of rounding to nearest where it should be stochastic."""
@@ -79,10 +90,6 @@ def value_format(value: Any, argument: str) -> Format:
     return fmt
 
 
-def as_hardware(value: Any, argument: str) -> str:
-    return values.choice(value, argument, NAMES)
-
-
 _ROUNDINGS = {name: name for name in ("nearest", "stochastic", "truncate")} | {
     "rne": "nearest",
     "sr": "stochastic",
@@ -102,11 +109,24 @@ def _input_rounding(value: Any, argument: str) -> str:
 
 
 def _input_precision(value: Any, argument: str) -> Format:
-    """TF32, or float32 (Triton's "ieee") to say that inputs are left as they are."""
+    """TF32, bf16, or float32 (Triton's "ieee") to say that inputs are left as they are."""
     fmt = fp32 if isinstance(value, str) and value.lower() == "ieee" else as_format(value, argument)
-    if fmt not in (tf32, fp32):
-        raise ValueError(f"{argument} must be 'tf32' or 'ieee'; got {value!r}")
+    if fmt not in (tf32, bf16, fp32):
+        raise ValueError(f"{argument} must be 'tf32', 'bf16' or 'ieee'; got {value!r}")
     return fmt
+
+
+def as_library(value: Any, argument: str) -> str:
+    """A name, or the module itself."""
+    name = value.__name__.partition(".")[0] if isinstance(value, ModuleType) else value
+    short = {"pytorch": "torch", "np": "numpy", "jnp": "jax"}
+    return values.choice(name, argument, {name: name for name in LIBRARIES} | short)
+
+
+def check_precision(kernel: Kernel, dtypes: Sequence[Format]) -> None:
+    if kernel.input_precision and (others := [fmt for fmt in dtypes if fmt not in (fp32, tf32)]):
+        name = "tf32" if kernel.input_precision == tf32 else "bf16"
+        raise ValueError(f"input_precision={name!r} is for float32 inputs, not {others[0]}")
 
 
 REDUCTION_ARGUMENTS: dict[str, Parser] = {
@@ -117,7 +137,9 @@ REDUCTION_ARGUMENTS: dict[str, Parser] = {
     "accum_rounding": _rounding,
     "split_k": values.size,
     "reduce_dtype": value_format,
+    "partial_dtype": value_format,
     "hardware": as_hardware,
+    "library": as_library,
 }
 PRODUCT_ARGUMENTS: dict[str, Parser] = REDUCTION_ARGUMENTS | {
     "input_precision": _input_precision,
@@ -126,7 +148,7 @@ PRODUCT_ARGUMENTS: dict[str, Parser] = REDUCTION_ARGUMENTS | {
     "bias_after_cast": values.flag,
 }
 # Stating any of these says how the kernel works inside, which ends the allowance for torch's.
-_DESCRIBING = {"accum_dtype", "order", "split_k", "reduce_dtype", "input_precision"}
+DESCRIBING = {"accum_dtype", "order", "split_k", "reduce_dtype", "partial_dtype", "input_precision"}
 _KINDS = ("kernel", "exact", "rounded", "unquantized")
 
 
@@ -154,7 +176,9 @@ def as_reference(value: Any, argument: str) -> str | Format | dict[str, Any]:
         ) from None
 
 
-def build_kernel(dtype: Format, stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> Kernel:
+def build_kernel(
+    dtype: Format, stated: Mapping[str, Any], defaults: Mapping[str, Any], op: str = ""
+) -> Kernel:
     """The kernel from the caller's parsed arguments, then the op's defaults, then the general."""
     chosen = {
         name: value for name, value in {**defaults, **stated}.items() if name in PRODUCT_ARGUMENTS
@@ -162,22 +186,36 @@ def build_kernel(dtype: Format, stated: Mapping[str, Any], defaults: Mapping[str
     chosen.setdefault("out_dtype", fp32 if dtype == tf32 else dtype)
     chosen.setdefault("accum_dtype", fp32 if fp32.holds(dtype) else dtype)
     chosen.setdefault("reduce_dtype", chosen["accum_dtype"])
+    library, undescribed = chosen.get("library", "torch"), not DESCRIBING & stated.keys()
+    hardware = chosen.get("hardware", "any")
+    if library in FAST_ACCUM_BY_DEFAULT and dtype.precision < 8:
+        chosen.setdefault("fast_accum", True)
+    # torch's TF32 belongs to cuDNN's kernels, and so ends with any description of another kernel.
+    cuts = undescribed or library != "torch" or HARDWARE[hardware].float32_as
+    if cuts and "input_precision" not in chosen and dtype == chosen["accum_dtype"] == fp32:
+        chosen["default_precision"] = default_precision(library, hardware, op)
     if chosen.get("input_precision") == fp32:
         del chosen["input_precision"]
-    return Kernel(**chosen, torch_allowance=not _DESCRIBING & stated.keys())
+    return Kernel(**chosen, torch_allowance=undescribed)
 
 
 def build_reference(
-    dtype: Format, stated: Mapping[str, Any], defaults: Mapping[str, Any]
+    dtype: Format,
+    stated: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    build: Callable[..., Kernel] = build_kernel,
 ) -> Reference:
+    """`build` makes a kernel from a dtype, stated arguments and defaults."""
     value = stated.get("reference", defaults.get("reference", "kernel"))
-    kernel = build_kernel(dtype, stated, defaults)
+    kernel = build(dtype, stated, defaults)
     if isinstance(value, Format):
-        other = build_kernel(value, {"hardware": kernel.hardware}, {})
+        other = build(value, {"hardware": kernel.hardware, "library": kernel.library}, {})
         return Reference("dtype", other, other.out_dtype)
     if isinstance(value, dict):
-        other = build_kernel(dtype, {**stated, **value}, defaults)
+        other = build(dtype, {**stated, **value}, defaults)
         return Reference("other", other, other.out_dtype)
     if value == "kernel":
-        return Reference("kernel", replace(kernel, order="any"), kernel.out_dtype)
+        # An order that nobody stated is the library's, which belongs to its narrow accumulator.
+        other = replace(kernel, order="any") if "order" in stated else kernel
+        return Reference("kernel", other, kernel.out_dtype)
     return Reference(value, None, kernel.out_dtype if value == "rounded" else None)

@@ -9,9 +9,11 @@ from tolmodel.describe import values
 @dataclass(frozen=True, repr=False)
 class Blocked:
     size: int
+    # Whether the runs' sums are again added in runs, and so on.
+    nested: bool = False
 
     def __repr__(self) -> str:
-        return f"blocked({self.size})"
+        return f"{'nested' if self.nested else 'blocked'}({self.size})"
 
 
 Order = Literal["sequential", "tree", "any"] | Blocked

@@ -9,7 +9,7 @@ import numpy as np
 
 from tolmodel.describe.kernel import value_format
 from tolmodel.errors import require_torch
-from tolmodel.formats import Array, Format, array_format, as_float64, fp32, tf32
+from tolmodel.formats import Array, Format, array_format, as_float64, bf16, fp32, tf32
 from tolmodel.ops import OPS
 from tolmodel.ops.reduction import Reduction
 
@@ -64,7 +64,9 @@ class BlackBox:
             for position, term in row.items():
                 a[number, position], b[number, position] = self._factors(term)
         operands, shape = self._op.called_on(self.op, [a, b][: self._op.operand_count])
-        arrays = [self._array(np.ascontiguousarray(x)) for x in operands]
+        # CUDA's fp8 product takes its second operand by columns, as it lies now.
+        order: Any = "K" if self.format.precision < bf16.precision else "C"
+        arrays = [self._array(np.asarray(x, order=order)) for x in operands]
         needed = (
             f"for op {self.op!r} and inputs of shape {', '.join(str(x.shape) for x in operands)}, "
             f"fn must return an array of shape {shape}"

@@ -9,17 +9,22 @@ import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import pad
 
 from tolmodel.describe.inputs import Given
-from tolmodel.describe.kernel import as_hardware
 from tolmodel.errors import suggestion
-from tolmodel.formats import Array, Format, bf16, fp16, fp32, fp64, tf32
-from tolmodel.platforms.hardware import GPUS
+from tolmodel.formats import Array, Format, as_bytes, bf16, fp16, fp32, fp64, tf32
+from tolmodel.platforms.hardware import GPUS, HARDWARE
+from tolmodel.platforms.names import as_hardware
 
 # ROCm builds of torch call their devices "cuda".
 ACCELERATORS = ("cuda", "xpu", "mps")
 # The formats that torch computes in; the narrower ones it only stores.
 ARITHMETIC = (bf16, fp16, fp32, fp64)
+
+
+class CannotRun(Exception):
+    """Why a device is skipped."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +67,48 @@ def as_device(value: Any) -> Device:
     except ValueError:
         choices = suggestion(name, ["cpu", *ACCELERATORS, *GPUS])
         raise ValueError(f"devices holds {value!r}, which is not a device. {choices}") from None
-    name, gpus = ("gpus", tuple(GPUS)) if gpu == "any" else (gpu, (gpu,))
-    return Device(f"{name} (emulated)", CPU.target, gpus)
+    name = "gpus" if gpu in ("any", "gpu") else gpu
+    return Device(f"{name} (emulated)", CPU.target, HARDWARE[gpu].like or (gpu,))
 
 
 def storage(fmt: Format) -> torch.dtype:
     """The torch dtype that carries a format: float32 where torch has none of its own."""
     return torch.float32 if fmt == tf32 else getattr(torch, fmt.name, torch.float32)
+
+
+def unit_product(a: torch.Tensor, b: torch.Tensor, fast_accum: bool = False) -> torch.Tensor:
+    """a @ b.T in float32, by the op that hands these very operands to a GPU's matrix unit."""
+    try:
+        if a.element_size() == 1:
+            # CUDA wants sizes in multiples of 16, and the second operand by columns.
+            x, y = (
+                pad(as_bytes(t), (0, -t.shape[1] % 16, 0, -len(t) % 16)).view(t.dtype)
+                for t in (a, b)
+            )
+            one = torch.ones((), device=a.device)
+            whole = torch._scaled_mm(x, y.T, one, one, None, None, torch.float32, fast_accum)
+            return whole[: len(a), : len(b)]
+        if a.element_size() == 2:
+            return torch.mm(a, b.T, out_dtype=torch.float32)
+        with _tf32_allowed():
+            return a @ b.T
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise CannotRun(
+            f"torch has no {a.dtype} product with a float32 result here: {error}"
+        ) from None
+
+
+@contextmanager
+def _tf32_allowed() -> Iterator[None]:
+    """For one call: torch has no argument for it. Each of its two switches bars the other."""
+    matmul, newer = torch.backends.cuda.matmul, hasattr(torch.backends, "fp32_precision")
+    name, value = ("fp32_precision", "tf32") if newer else ("allow_tf32", True)
+    before = getattr(matmul, name)
+    setattr(matmul, name, value)
+    try:
+        yield
+    finally:
+        setattr(matmul, name, before)
 
 
 def host_array(given: Given) -> NDArray[Any]:

@@ -41,7 +41,8 @@ class Accumulator:
 
     def total(self, terms: Terms, order: Order) -> Array:
         if isinstance(order, Blocked):
-            return self._chain(over_runs(terms, order.size, self._chain))
+            sums = over_runs(terms, order.size, self._chain)
+            return self.total(sums, order if order.nested and sums.shape[-1] > 1 else "sequential")
         if order == "any":
             raise ValueError("order='any' is not one order: name the order to emulate")
         return self._chain(terms) if order == "sequential" else self._tree(terms)
@@ -53,7 +54,10 @@ class Accumulator:
         if order == "sequential":
             return self._running(terms)
         if isinstance(order, Blocked):
-            return _scan_runs(terms, order.size, self._running, self)
+            again = order.nested and terms.shape[-1] > order.size
+            return _scan_runs(
+                terms, order.size, self._running, self, order if again else "sequential"
+            )
         count = terms.shape[-1]
         sums, size = _padded(self.store(terms), 1 << (count - 1).bit_length()), 1
         while size < count:
@@ -114,12 +118,12 @@ def reduce(terms: Terms, kernel: Kernel, rng: Rng = None) -> Array:
 
 
 def split(terms: Terms, kernel: Kernel, total: Callable[[Terms], Array], rng: Rng = None) -> Array:
-    """`total` of each of the kernel's `split_k` runs, stored and added in `reduce_dtype`."""
+    """`total` of each of the kernel's `split_k` runs, stored, then added in `reduce_dtype`."""
     with np.errstate(over="ignore", invalid="ignore"):
         if kernel.split_k == 1:
             return total(terms)
         partials = over_runs(terms, -(-terms.shape[-1] // kernel.split_k), total)
-        stored = Accumulator(kernel.reduce_dtype).store(partials)
+        stored = Accumulator(kernel.partials).store(partials)
         outer = Accumulator(kernel.reduce_dtype, kernel.accum_rounding, rng)
         return outer.total(stored, "tree" if kernel.order == "tree" else "sequential")
 
@@ -131,7 +135,10 @@ def scan(terms: Terms, kernel: Kernel, rng: Rng = None) -> Array:
         if kernel.split_k == 1:
             return accumulator.prefixes(terms, kernel.order)
         size, outer = -(-terms.shape[-1] // kernel.split_k), Accumulator(kernel.reduce_dtype)
-        return _scan_runs(terms, size, lambda run: accumulator.prefixes(run, kernel.order), outer)
+        store = Accumulator(kernel.partials).store
+        return _scan_runs(
+            terms, size, lambda run: store(accumulator.prefixes(run, kernel.order)), outer
+        )
 
 
 def over_runs(terms: Terms, size: int, total: Callable[[Terms], Array]) -> Array:
@@ -144,12 +151,16 @@ def over_runs(terms: Terms, size: int, total: Callable[[Terms], Array]) -> Array
 
 
 def _scan_runs(
-    terms: Terms, size: int, prefixes: Callable[[Terms], Array], outer: Accumulator
+    terms: Terms,
+    size: int,
+    prefixes: Callable[[Terms], Array],
+    outer: Accumulator,
+    order: Order = "sequential",
 ) -> Array:
     count = terms.shape[-1]
     size = min(size, count)
     sums = outer.store(prefixes(_padded(terms, size).reshape(*terms.shape[:-1], -1, size)))
-    carried = outer.prefixes(sums[..., -1], "sequential")
+    carried = outer.prefixes(sums[..., -1], order)
     sums[..., 1:, :] = outer.add(carried[..., :-1, None], sums[..., 1:, :])
     return sums.reshape(*terms.shape[:-1], -1)[..., :count]
 

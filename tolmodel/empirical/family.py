@@ -18,6 +18,7 @@ from tolmodel.describe.inputs import Distribution, Given, Input
 from tolmodel.describe.problem import Problem
 from tolmodel.empirical.arithmetic import cast, round_pair
 from tolmodel.empirical.devices import CPU, Device, as_device, borrowed_rng, host_array
+from tolmodel.empirical.devices import CannotRun as CannotRun
 from tolmodel.formats import Array, Format, as_float64, fp64
 
 # Values in one batch: 32 MiB in float64, and an emulation holds about eight such arrays.
@@ -33,10 +34,6 @@ Operands = tuple[Array, ...]
 Callback = Callable[..., Any]
 # By the name of an op.
 FAMILIES: dict[str, type["Family"]] = {}
-
-
-class CannotRun(Exception):
-    """Why a device is skipped."""
 
 
 @dataclass(frozen=True)

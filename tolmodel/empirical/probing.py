@@ -19,7 +19,7 @@ from tolmodel.describe.orders import Blocked, Order
 from tolmodel.empirical import emulation
 from tolmodel.empirical.black_box import BlackBox
 from tolmodel.formats import Format, Rounding, bf16, fp16, fp32, fp64, tf32
-from tolmodel.platforms.hardware import GPUS, tensor_core
+from tolmodel.platforms.hardware import GPUS, USUAL_GPUS, tensor_core
 from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
 from tolmodel.report.layout import Page, Paged, Section
 
@@ -119,6 +119,10 @@ class Experiments:
         rest, factor = (scale * eps) ** 2, scale * (1 + eps)
         (found,) = self.box.sums([{0: (factor, factor), 1: (-scale * (1 + 2 * eps), scale)}])
         return bool(found != rest == self.box.out_dtype.round(rest))
+
+    def flushes(self) -> bool:
+        """Whether a subnormal factor counts as zero, where its product would be normal."""
+        return not self.box.sums([{0: (self.box.format.smallest_normal / 2, 2.0**10)}])[0]
 
     def width(self) -> int:
         """How many terms are aligned together: t is lost in the group of the cancelling pair."""
@@ -233,13 +237,24 @@ def measure(box: BlackBox) -> Probe:
             found |= {"input_precision": (factors := tf32), "input_rounding": cut}
             evidence.append(("inputs", f"float32 factors are cut to TF32: {cut}"))
         found |= _hardware(lab, core, factors, evidence) if core else {"hardware": "cpu"}
+        core = core and _from_table(core, factors)
+        if factors == fp16 and lab.flushes():
+            found["hardware"] = next(gpu for gpu in GPUS if fp16 in GPUS[gpu].flushes)
+            evidence.append(("subnormals", f"are flushed to zero, as on {found['hardware']}"))
     return Probe(found, inner, core, tuple(evidence))
+
+
+def _from_table(core: TensorCore, factors: Format) -> TensorCore:
+    """The known unit with these measurements, whose design they do not show by themselves."""
+    known = filter(None, (tensor_core(gpu, factors) for gpu in GPUS))
+    return next((x for x in known if replace(x, design="fused", lanes=1) == core), core)
 
 
 def _hardware(
     lab: Experiments, core: TensorCore, factors: Format, evidence: list[tuple[str, str]]
 ) -> dict[str, Any]:
-    gpus = [gpu for gpu in GPUS if tensor_core(gpu, factors) == core]
+    gpus = [gpu for gpu in GPUS if tensor_core(gpu, factors) == _from_table(core, factors)]
+    gpus.sort(key=lambda gpu: gpu not in USUAL_GPUS)
     text = f"the table has this unit for {', '.join(gpus)}"
     unknown = "this unit is not in the table, so 'any' may not cover it: use verify(kernel=...)"
     evidence.append(("hardware", text if gpus else unknown))

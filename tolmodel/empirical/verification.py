@@ -15,7 +15,6 @@ from tolmodel.empirical.families import FAMILIES
 from tolmodel.empirical.family import Callback, CannotRun, Family, Runner
 from tolmodel.empirical.trials import Plan, Tally, affordable, comparisons, plan
 from tolmodel.formats import Array, fp64
-from tolmodel.platforms.hardware import GPUS
 from tolmodel.report.faults import CAUGHT, any_of
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import DeviceResult, Verification
@@ -68,13 +67,13 @@ def _family(request: Request, device: Device, resources: ExitStack) -> Family:
         family = FAMILIES[problem.op](problem, device, resources)
         if request.kernel is not None:
             raise _NoEmulation("the caller's kernel runs only on real devices")
-        if len(device.gpus) > 1 and hardware != "any":
+        if len(device.gpus) > 1 and device.gpus != problem.kernel.device.like:
             raise _NoEmulation(f"the tolerance is for hardware={hardware!r} alone")
         if not family.emulates_gpus:
             raise _NoEmulation("no matrix unit of that GPU computes the described kernel")
         return family
-    if device.is_cpu and hardware in GPUS and request.kernel is None:
-        device = replace(device, gpus=(hardware,))
+    if device.is_cpu and not problem.kernel.device.cpu and request.kernel is None:
+        device = replace(device, gpus=problem.kernel.device.like or (hardware,))
     return FAMILIES[problem.op](problem, device, resources)
 
 
@@ -83,8 +82,9 @@ def _unsuited(problem: Problem, device: Device) -> str | None:
         return "the tolerance is for hardware='cpu'"
     kernels = [kernel for kernel in (problem.kernel, problem.reference.kernel) if kernel]
     formats = [*problem.dtypes, *(x for k in kernels for x in (k.accum_dtype, k.out_dtype))]
-    if device.target.type == "mps" and fp64 in formats:
-        return "MPS has no float64"
+    missing = [x for x in formats if x == fp64 or x.name.startswith("float8")]
+    if device.target.type == "mps" and missing:
+        return f"MPS has no {missing[0]}"
     return None
 
 

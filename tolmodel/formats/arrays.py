@@ -55,6 +55,13 @@ def check_dense(values: Any, argument: str) -> None:
         raise TypeError(f"{argument} is a sparse or nested tensor; pass a dense one")
 
 
+def library_of(values: Any) -> str:
+    """Whose array this is: "numpy", "jax", or else "torch"."""
+    if isinstance(values, np.ndarray | np.generic):
+        return "numpy"
+    return "jax" if type(values).__module__.startswith("jax") else "torch"
+
+
 def array_format(values: Any, argument: str) -> Format:
     """The format that an array is stored in; float64 for Python numbers and lists of them."""
     return as_format(getattr(values, "dtype", np.float64), f"{argument}.dtype")

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from tolmodel.errors import usual_errstate
 from tolmodel.formats.arrays import as_float64
 from tolmodel.formats.catalogue import as_format
 from tolmodel.formats.format import Array, Format
 
 
+@usual_errstate()
 def ulp(x: Any, dtype: object) -> Any:
     """The spacing of `dtype` at x: the width of the cell that holds |x|.
 
@@ -21,6 +23,7 @@ def ulp(x: Any, dtype: object) -> Any:
     return spacing if spacing.ndim else float(spacing)
 
 
+@usual_errstate()
 def ulp_distance(a: Any, b: Any, dtype: object) -> Any:
     """How many steps of `dtype` lie between a and b, each first rounded to nearest.
 

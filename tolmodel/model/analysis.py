@@ -31,10 +31,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Alternative:
-    """A related description whose pair is worth showing: `when` it holds, state `arguments`."""
+    """A related description whose pair is worth showing: `when` it holds, state `arguments`.
+
+    With a `cause`, it is a caveat: something that a platform only sometimes does, and that the pair
+    leaves out. No `arguments` may cover it. An `unusual` one is named only if it breaks the pair.
+    """
 
     when: str
     arguments: Mapping[str, Any]
+    cause: str = ""
+    unusual: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tolmodel.describe import values
 from tolmodel.describe.problem import Problem
+from tolmodel.errors import usual_errstate
 from tolmodel.model.analysis import Analysis
 from tolmodel.model.fit import Fit, fit
 from tolmodel.ops import base
@@ -22,6 +23,7 @@ def of(problem: Problem) -> base.Op:
     return base.OPS[problem.op]
 
 
+@usual_errstate()
 def describe(op: str, arguments: Mapping[str, Any]) -> Problem:
     """The problem for a call. `stated` keeps the op as it was spelt, under "op"."""
     name = values.choice(op, "op", {name: name for name in OPS})
@@ -39,6 +41,7 @@ def solve(problem: Problem) -> tuple[Analysis, Fit]:
     return _solve(problem) if problem.has_tensors else _solve_cached(problem)
 
 
+@usual_errstate()
 def _solve(problem: Problem) -> tuple[Analysis, Fit]:
     analysis = of(problem).analyse(problem)
     return analysis, fit(problem, analysis)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,14 @@ import numpy as np
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Distribution, Given
-from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
+from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, check_precision
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import fp32, tf32
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.layers.attention import Queries, attend
+from tolmodel.model.layers.attention import Queries, attend, splits_into_tf32
 from tolmodel.model.layers.outputs import Piece
 from tolmodel.model.layers.queries import drawn_queries, row_lengths
 from tolmodel.model.layers.rows import Rows
+from tolmodel.ops import caveats
 from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.layer import Layer, read
 
@@ -51,8 +52,7 @@ class Attention(Layer):
         dtypes, inputs = self.operands(stated, 3)
         if len(set(dtypes)) > 1:
             raise ValueError(f"q, k and v must share one dtype; got {inputs}")
-        if stated.get("input_precision") == tf32 and dtypes[0] not in (fp32, tf32):
-            raise ValueError(f"input_precision='tf32' is for float32 inputs, not {dtypes[0]}")
+
         counted = {}
         if shapes := [x.shape for x in inputs if isinstance(x, Given)]:
             q, k, v = shapes
@@ -65,7 +65,9 @@ class Attention(Layer):
             }
         sizes["causal"], sizes["style"] = stated.get("causal", False), stated.get("style")
         sizes["score_scale"] = stated.get("scale", max(sizes["head_dim"], 1) ** -0.5)
-        return self.problem(stated, dtypes, inputs, sizes, **counted)
+        problem = self.problem(stated, dtypes, inputs, sizes, **counted)
+        check_precision(problem.kernel, dtypes)
+        return problem
 
     def length(self, problem: Problem) -> int:
         return problem["seq_len"] if problem["head_dim"] else 0
@@ -100,10 +102,11 @@ class Attention(Layer):
         if problem["style"] is None and self._narrows(problem):
             when = f"the weights stay in {kernel.accum_dtype}, as in torch's math backend"
             found.append(Alternative(when, {"style": "math"}))
-        if problem.dtype == fp32 and kernel.device.gpu and not kernel.input_precision:
-            when = "it runs as TF32, as Triton's tl.dot does by default"
-            found.append(Alternative(when, {"input_precision": tf32}))
-        return found
+        fused = splits_into_tf32(replace(kernel, hardware="a100"), problem.dtype, problem["style"])
+        if fused and kernel.hardware == "any":
+            when = "torch's fused float32 kernel runs on sm_80 or later, as three TF32 products"
+            found.append(Alternative(when, {"hardware": "a100"}, "three_tf32"))
+        return [*found, *caveats.of_product(problem, 0)]
 
     def _narrows(self, problem: Problem) -> bool:
         return not problem.dtype.holds(problem.kernel.accum_dtype)

@@ -10,18 +10,22 @@ import numpy as np
 from tolmodel.describe import values
 from tolmodel.describe.inputs import Given, Input, as_inputs, normal
 from tolmodel.describe.kernel import (
+    DESCRIBING,
+    Kernel,
     Parser,
     as_reference,
     build_kernel,
     build_reference,
     value_format,
 )
+from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import ScenarioMixture
+from tolmodel.platforms import libraries
 
 COMMON_ARGUMENTS: dict[str, Parser] = {
     "dtype": value_format,
@@ -30,7 +34,12 @@ COMMON_ARGUMENTS: dict[str, Parser] = {
     "reference": as_reference,
     "flake_rate": values.flake_rate,
 }
-_SYNONYMS = {"axis": "dim", "device": "hardware", "acc_dtype": "accum_dtype"}
+_SYNONYMS = {
+    "framework": "library",
+    "axis": "dim",
+    "device": "hardware",
+    "acc_dtype": "accum_dtype",
+}
 ROUNDED_TO = {"dtype": "the format rounded to"}
 Lines = tuple[float, float]
 NOTHING_TO_COMPARE = Analysis(
@@ -169,17 +178,62 @@ class Op(ABC):
         **defaults: Any,
     ) -> Problem:
         """Assemble a problem. `defaults` are this op's own: kernel arguments, reference, numel."""
+        if "partial_dtype" in stated and stated.get("split_k", 1) == 1:
+            raise ValueError("partial_dtype is the format of the split_k sums: give split_k too")
+        numel = stated.get("numel", defaults.get("numel", DEFAULT_NUMEL))
+        given = [x for x in stated.get("inputs", ()) if isinstance(x, Given)]
+        if given and "library" in self.arguments:
+            defaults["library"] = given[0].library
+
+        def build(dtype: Format, own: Mapping[str, Any], usual: Mapping[str, Any]) -> Kernel:
+            kernel = build_kernel(dtype, own, usual, self.name)
+            narrow = self._library_sum(dtype, kernel, stated, parameters, numel)
+            # A described kernel is not the library's, but a GPU was named for its own kernels.
+            described = "accum_dtype" in own if kernel.library == "torch" else DESCRIBING & {*own}
+            return (
+                build_kernel(dtype, own, {**usual, **narrow})
+                if narrow and not described
+                else kernel
+            )
+
         return Problem(
             op=self.name,
             dtypes=dtypes,
             inputs=inputs,
-            kernel=build_kernel(dtypes[0], stated, defaults),
-            reference=build_reference(dtypes[0], stated, defaults),
+            kernel=build(dtypes[0], stated, defaults),
+            reference=build_reference(dtypes[0], stated, defaults, build),
             parameters=tuple(parameters.items()),
-            numel=stated.get("numel", defaults.get("numel", DEFAULT_NUMEL)),
+            numel=numel,
             flake_rate=stated.get("flake_rate", DEFAULT_FLAKE_RATE),
             stated=stated,
         )
+
+    def _library_sum(
+        self,
+        dtype: Format,
+        kernel: Kernel,
+        stated: Mapping[str, Any],
+        sizes: Mapping[str, Any],
+        numel: int,
+    ) -> dict[str, Any]:
+        """The accumulator and the order of a library's op that adds in the output's 16 bits."""
+        out = kernel.out_dtype
+        order: Any = libraries.narrow_sum(kernel.library, kernel.hardware, self.name, out)
+        if order is None or not out.holds(dtype):
+            return {}
+        first, n = stated.get("inputs", (None,))[0], max(sizes["n"], 1)
+        given = isinstance(first, Given)
+        last = not given or stated.get("dim", -1) in (-1, len(first.shape) - 1)
+        contiguous = given and last and getattr(first.array, "strides", ())[-1:] == (2,)
+        if contiguous and libraries.adds_wide_along_rows(kernel.library, self.name, out):
+            return {}
+        if order == "nested":
+            order = Blocked(libraries.JAX_SCAN_RUN, nested=True)
+        elif order == "scan":
+            # Along any other axis, each thread loops.
+            run = libraries.gpu_scan_run(max(numel // n, 1), n) if last else 1
+            order = Blocked(run) if run > 1 else "any"
+        return {"accum_dtype": out, "order": order}
 
 
 def independent_rows(n: int, shape: tuple[int, ...], lines: Lines) -> float:

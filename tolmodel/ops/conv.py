@@ -11,12 +11,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
-from tolmodel.formats import as_float64, fp32
+from tolmodel.formats import as_float64
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sampling import REACH
 from tolmodel.model.sums.comparison import Side
 from tolmodel.model.sums.terms import product_terms
 from tolmodel.ops.base import Lines, register
+from tolmodel.ops.caveats import narrow_splits
 from tolmodel.ops.matmul import TILE_VALUES
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
@@ -139,20 +140,18 @@ class Conv(Product):
         return magnitudes[0]
 
     def assumptions(self, problem: Problem, side: Side) -> list[str]:
-        found = [
-            *super().assumptions(problem, side),
-            "The algorithm is direct or an implicit product, not Winograd's or an FFT.",
-        ]
-        if side.maybe_tf32:
-            found.append(
-                "Allows for TF32, which torch's float32 convolutions use on a GPU by default. "
-                "State hardware='cpu' or input_precision='ieee' to remove this allowance."
-            )
-        return found
+        direct = "The algorithm is direct or an implicit product, not Winograd's or an FFT."
+        return [*super().assumptions(problem, side), direct]
 
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
-        exact = Alternative("torch.backends.cudnn.allow_tf32 is False", {"input_precision": fp32})
-        return super().alternatives(problem, side) + [exact] * bool(side.maybe_tf32)
+        found = super().alternatives(problem, side)
+        found += narrow_splits(problem, problem["k"], "the vendor's library")
+        if side.kernel.device.gpu and side.kernel.order == "any":
+            when = (
+                "the vendor's library picks Winograd's algorithm or an FFT, as cuDNN and MIOpen may"
+            )
+            found.append(Alternative(when, {}, "winograd"))
+        return found
 
     def given(self, problem: Problem, sides: list[Side]) -> list[Part]:
         tensors, window = Tensors(problem, sides), Window(dict(problem.parameters))

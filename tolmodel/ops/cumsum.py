@@ -3,14 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, Format, bf16, fp16
+from tolmodel.formats import Array, bf16, fp16
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
 from tolmodel.model.sums.row_features import Features, Reader
@@ -19,7 +18,6 @@ from tolmodel.ops.base import Lines, independent_rows, register
 from tolmodel.ops.reduction import Part, shorter_lengths
 from tolmodel.ops.sum import AlongAxis
 from tolmodel.ops.tensors import Tensors
-from tolmodel.platforms.hardware import GPUS
 
 
 @register
@@ -65,15 +63,6 @@ class Cumsum(AlongAxis):
             parts.append((survey.sums(tensors.shifts), (length - length // 2) / n))
         return list(parts)
 
-    def kernel_defaults(self, stated: Mapping[str, Any], dtype: Format) -> dict[str, Any]:
-        # torch's GPU scan adds in the tensor's own type (ATen/native/cuda/CumsumKernel.cu).
-        on_gpu = stated.get("hardware") in GPUS
-        return (
-            {"accum_dtype": stated.get("out_dtype", dtype)}
-            if on_gpu and dtype in (bf16, fp16)
-            else {}
-        )
-
     def assumptions(self, problem: Problem, side: Side) -> list[str]:
         wide = (
             f"The running sum is kept in {side.kernel.accum_dtype}, as torch's is on a CPU. On a "
@@ -84,14 +73,16 @@ class Cumsum(AlongAxis):
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
         out = side.kernel.out_dtype
         narrow = Alternative(
-            f"the scan keeps its sums in {out}, as jnp.cumsum and torch on a GPU do",
-            {"accum_dtype": out},
+            f"it is torch's on a GPU, whose scan keeps its sums in {out}",
+            {"hardware": "gpu"},
+            "narrow_scan",
         )
         return super().alternatives(problem, side) + [narrow] * _may_be_narrower(side.kernel)
 
 
 def _may_be_narrower(kernel: Kernel) -> bool:
-    return kernel.torch_allowance and kernel.hardware == "any" and kernel.out_dtype in (bf16, fp16)
+    wide = kernel.torch_allowance and kernel.accum_dtype != kernel.out_dtype
+    return wide and kernel.hardware == "any" and kernel.out_dtype in (bf16, fp16)
 
 
 def _add_later_half(survey: Survey, read: Reader) -> None:

@@ -8,18 +8,17 @@ import numpy as np
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import DEFAULT_NUMEL, Problem
-from tolmodel.formats import Array, as_float64, bf16, fp16
+from tolmodel.formats import Array, as_float64, bf16
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
 from tolmodel.ops.base import Lines
+from tolmodel.ops.caveats import narrow_splits
 from tolmodel.ops.product import WITH_BIAS, Product
 from tolmodel.ops.reduction import Part
 from tolmodel.ops.tensors import Tensors
 
 # A tile's operands hold at most this many values each (32 MiB), and its result _TILE_SIDE squared.
 TILE_VALUES, _TILE_SIDE = 2**22, 1024
-# The split whose pair is shown for cuBLAS. It picks its own; more parts err more.
-_SPLITS = 16
 
 
 class Matmul(Product):
@@ -93,16 +92,13 @@ class Matmul(Product):
         return [(survey.sums(tensors.shifts), 1.0)]
 
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
-        kernel, found = side.kernel, super().alternatives(problem, side)
-        out, splits = kernel.out_dtype, min(_SPLITS, problem["k"])
-        if out in (bf16, fp16) and kernel.device.gpu and kernel.reduce_dtype != out:
-            flag = f"allow_{'bf16' if out == bf16 else 'fp16'}_reduced_precision_reduction"
-            when = (
-                f"cuBLAS splits K, here in {splits}, and adds the parts in {out}, which "
-                f"torch.backends.cuda.matmul.{flag} allows unless it is set to False"
-            )
-            found.append(Alternative(when, {"split_k": splits, "reduce_dtype": out}))
-        return found
+        short = "bf16" if side.kernel.out_dtype == bf16 else "fp16"
+        flag = f"torch.backends.cuda.matmul.allow_{short}_reduced_precision_reduction"
+        how = f", unless {flag} is False"
+        return [
+            *super().alternatives(problem, side),
+            *narrow_splits(problem, problem["k"], "cuBLAS", how),
+        ]
 
 
 def _numel(stated: dict[str, Any]) -> int:

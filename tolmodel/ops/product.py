@@ -7,16 +7,22 @@ import numpy as np
 
 from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given, Input, as_input, normal
-from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, Kernel, Parser, value_format
+from tolmodel.describe.kernel import (
+    PRODUCT_ARGUMENTS,
+    Kernel,
+    Parser,
+    check_precision,
+    value_format,
+)
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, fp32, tf32
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
+from tolmodel.ops import caveats
 from tolmodel.ops.base import COMMON_ARGUMENTS, register
 from tolmodel.ops.reduction import Reduction
 from tolmodel.ops.sum import AlongAxis
-from tolmodel.platforms.hardware import GPUS, has_tf32
-from tolmodel.platforms.libraries import TF32_BY_DEFAULT
+from tolmodel.platforms.hardware import USUAL_GPUS
 
 
 def _operand_formats(value: Any, argument: str) -> Format | tuple[Format, ...]:
@@ -55,47 +61,45 @@ class Product(Reduction):
         return dtypes, inputs, bias
 
     def side(self, problem: Problem, kernel: Kernel) -> Side:
-        if kernel.input_precision and not set(problem.dtypes) <= {fp32, tf32}:
-            raise ValueError(f"input_precision='tf32' is for float32 inputs, not {problem.dtype}")
-        maybe_tf32 = tf32 if self.allows_tf32(problem, kernel) else None
-        if kernel.input_rounding and not (kernel.input_precision or maybe_tf32):
+        check_precision(kernel, problem.dtypes)
+        maybe = kernel.default_precision if problem.dtypes == (fp32, fp32) else None
+        if (
+            kernel is problem.kernel
+            and kernel.input_rounding
+            and not (kernel.input_precision or maybe)
+        ):
             raise ValueError(
                 "input_rounding says how inputs reach TF32: add input_precision='tf32'"
             )
         after, biased = kernel.bias_after_cast, dict(problem.parameters).get("bias") is not None
         ways = (False, True) if after is None else (after,)
-        return Side(kernel, problem.dtypes, bias_after_cast=ways * biased, maybe_tf32=maybe_tf32)
-
-    def allows_tf32(self, problem: Problem, kernel: Kernel) -> bool:
-        single = problem.dtypes == (fp32, fp32) and kernel.accum_dtype == fp32
-        by_default = kernel.torch_allowance and self.name in TF32_BY_DEFAULT
-        return by_default and single and has_tf32(kernel.hardware)
+        return Side(kernel, problem.dtypes, bias_after_cast=ways * biased, maybe_narrowed=maybe)
 
     def on_matrix_units(self, problem: Problem, side: Side) -> bool:
         return any(plan and plan[0].core for plan in side.plans(self.length(problem)))
 
     def assumptions(self, problem: Problem, side: Side) -> list[str]:
         found = super().assumptions(problem, side)
-        if self.on_matrix_units(problem, side):
-            hardware = side.kernel.hardware
-            names = f"a CPU and each of {', '.join(GPUS)}" if hardware == "any" else hardware
+        if self.on_matrix_units(problem, side) or not side.kernel.device.cpu:
+            kernel, device = side.kernel, side.kernel.device
+            usual = "a CPU and " * device.cpu + f"each of {', '.join(USUAL_GPUS)}"
+            names = usual if device.like == USUAL_GPUS else kernel.hardware
+            found.append(f"Covers {names}. The matrix units {device.evidence}.")
+        if fmt := side.maybe_narrowed:
             found.append(
-                f"Covers {names}. Tensor cores truncate, which adds a bias; their parameters are "
-                "published ones, checked by emulation only."
+                f"Allows for float32 operands cut to {'TF32' if fmt == tf32 else fmt}, as "
+                f"{side.kernel.library}'s {self.name} does by default there. State hardware='cpu' "
+                "or input_precision='ieee' to remove this allowance."
             )
         return found
 
     def alternatives(self, problem: Problem, side: Side) -> list[Alternative]:
-        kernel = side.kernel
+        found = [Alternative("it runs on CPUs only", {"hardware": "cpu"})] * side.kernel.device.cpu
         if not self.on_matrix_units(problem, side):
             found = super().alternatives(problem, side)
-            if problem.dtypes == (fp32, fp32) and kernel.device.gpu and not kernel.input_precision:
-                when = "it runs as TF32, as Triton's tl.dot does by default"
-                found.append(Alternative(when, {"input_precision": tf32}))
-            return found
-        return [Alternative("it runs on CPUs only", {"hardware": "cpu"})] * (
-            kernel.hardware == "any"
-        )
+        if side.maybe_narrowed:
+            found.append(Alternative("reduced precision is turned off", {"input_precision": fp32}))
+        return [*found, *caveats.of_product(problem, self.length(problem))]
 
     def checked_bias(self, problem: Problem, shape: tuple[int, ...]) -> Any:
         """The bias tensor, broadcast to the result's shape; None without one."""

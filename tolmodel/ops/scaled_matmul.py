@@ -10,7 +10,7 @@ import numpy as np
 
 from tolmodel.describe import layout
 from tolmodel.describe.inputs import Constant, Distribution, Given
-from tolmodel.describe.kernel import Kernel
+from tolmodel.describe.kernel import Kernel, check_precision
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64, bf16, fp32
 from tolmodel.formats.scaled import Scaled, as_scaled
@@ -69,8 +69,7 @@ class ScaledMatmul(Matmul):
             quantize.with_scales(fmt, stated, "none") if plain or fmt.precision < 8 else fmt
             for fmt in problem.dtypes
         )
-        if stated.get("input_precision", fp32) != fp32:
-            raise ValueError(f"input_precision='tf32' is for float32 inputs, not {dtypes[0]}")
+        check_precision(problem.kernel, dtypes)
         reference = stated.get("reference")
         if isinstance(reference, Format) and reference.precision < 8:
             raise ValueError(f"reference={reference} cannot hold codes times their scales")

@@ -58,8 +58,7 @@ class Softmax(RowLayer):
         wide = Alternative(f"every intermediate stays in {accum}", {"accum_dtype": accum})
         found = [wide] * bool(runs(problem)[0].stored)
         if runs(problem)[0].narrow_allowance and out in (bf16, fp16):
-            narrow = self.both(problem, accum_dtype=out, order="tree")
-            found.append(Alternative(f"every intermediate is in {out}, as in JAX", narrow))
+            found.append(Alternative(f"every intermediate is in {out}", {"library": "jax"}))
         return found + super().alternatives(problem)
 
 

@@ -11,7 +11,7 @@ from scipy.special import ndtri
 from tolmodel.describe import values
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
 from tolmodel.describe.problem import Problem
-from tolmodel.errors import NoUsefulTolerance
+from tolmodel.errors import NoUsefulTolerance, usual_errstate
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.allowances import DRAWS_INTEGRAL
 from tolmodel.model.analysis import Alternative, Analysis, Step
@@ -103,6 +103,7 @@ class SrMean(RoundingOp):
         return replace(analysis, steps=steps + found.steps, pair=(found.atol, found.rtol))
 
 
+@usual_errstate()
 def draws_needed(dtype: object, *, atol: float, rtol: float, **description: Any) -> int:
     """How many draws a mean of stochastic roundings needs to keep a given pair.
 

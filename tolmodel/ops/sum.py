@@ -1,14 +1,13 @@
 """sum and mean."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import REDUCTION_ARGUMENTS, Kernel
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, Format
+from tolmodel.formats import Array
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.sums.comparison import Side
 from tolmodel.ops.base import COMMON_ARGUMENTS, register
@@ -25,10 +24,10 @@ class AlongAxis(Reduction):
     def describe(self, stated: dict[str, Any]) -> Problem:
         dtypes, inputs = self.operands(stated, self.operand_count)
         dim, tensors = stated.get("dim", -1), [x for x in inputs if isinstance(x, Given)]
-        defaults = self.kernel_defaults(stated, dtypes[0])
+
         if not tensors:
             n = self.required(stated, "n", "the number of terms")
-            return self.problem(stated, dtypes, inputs, {"n": n, "dim": -1}, **defaults)
+            return self.problem(stated, dtypes, inputs, {"n": n, "dim": -1})
         if len({tensor.shape for tensor in tensors}) > 1:
             raise ValueError(f"op {self.name!r} needs inputs of one shape; got {tensors}")
         arrays = [layout.reduced_last(tensor, dim) for tensor in tensors]
@@ -36,10 +35,7 @@ class AlongAxis(Reduction):
             inputs, dim = tuple(Given(array) for array in arrays), -1
         shape = arrays[0].shape
         sizes = self.agreed(stated, n=shape[-1]) | {"dim": dim}
-        return self.problem(stated, dtypes, inputs, sizes, numel=self.results(shape), **defaults)
-
-    def kernel_defaults(self, stated: Mapping[str, Any], dtype: Format) -> dict[str, Any]:
-        return {}
+        return self.problem(stated, dtypes, inputs, sizes, numel=self.results(shape))
 
     def results(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-1])

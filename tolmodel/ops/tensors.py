@@ -7,7 +7,7 @@ from typing import Any
 from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, as_float64
+from tolmodel.formats import Array, as_float64, tf32
 from tolmodel.model.numerics import power_below
 from tolmodel.model.sums.comparison import Side, view_pairs
 from tolmodel.model.sums.operand_shifts import OperandShifts
@@ -30,7 +30,12 @@ class Tensors:
         if not 0 < self.unit < math.inf:
             raise ValueError("the products of these inputs are outside the range of float64")
         pairs = [pair for pair in view_pairs(problem, *sides) if pair[0] != pair[1]]
-        self.shifts = [OperandShifts({(a[i], b[i]) for a, b in pairs}) for i in range(count)]
+        # Only 16-bit and narrower subnormals are large enough for a product to notice.
+        narrow = count > 1 and not all(fmt.holds(tf32) for fmt in problem.dtypes)
+        self.shifts = [
+            OperandShifts({(a[i], b[i]) for a, b in pairs}, formats[i] if narrow else None)
+            for i in range(count)
+        ]
 
     def survey(self, n: int, elements: int) -> Survey:
         return Survey(n, self.unit, self._sides, elements)

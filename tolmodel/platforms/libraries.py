@@ -1,9 +1,77 @@
 """What each library's own kernels do."""
 
+from typing import Literal, NamedTuple
+
+from tolmodel.formats import Format, bf16, fp16, tf32
+from tolmodel.platforms.hardware import HARDWARE, has_tf32
+
 # torch shares a whole-tensor sum of more terms among its threads (at::internal::GRAIN_SIZE).
 GRAIN_SIZE = 32768
 # Its CPU sum is a cascade of four levels, of which three add runs of at least this length. A row
 # may be dealt to four unrolled sums, each of 4 to 16 vector lanes (ATen/native/cpu/SumKernel.cpp).
 CASCADE_RUN, UNROLLED, FEWEST_LANES, MOST_LANES = 16, 4, 4, 16
-# The products that torch runs as TF32 unless told otherwise (its notes on CUDA semantics).
-TF32_BY_DEFAULT = frozenset({"conv"})
+
+LIBRARIES = ("torch", "jax", "numpy", "triton")
+# The float32 products that run as TF32 on a GPU unless told otherwise. From torch's notes on CUDA
+# semantics, JAX's guide "Matmul precision", and the options of Triton's CUDA backend.
+_PRODUCTS = ("dot", "matmul", "conv", "attention")
+TF32_BY_DEFAULT = ("conv",)
+_TF32_BY_DEFAULT = {"torch": TF32_BY_DEFAULT, "jax": _PRODUCTS, "triton": _PRODUCTS}
+# Who leaves an fp8 unit's running sum narrow by default (tl.dot's max_num_imprecise_acc).
+FAST_ACCUM_BY_DEFAULT = ("triton",)
+# JAX scans runs of this length in sequence, and then their totals likewise. Its CPU result was
+# reproduced bit for bit that way; lax.associative_scan, its GPU form, errs less.
+JAX_SCAN_RUN = 16
+
+
+class NarrowSum(NamedTuple):
+    """Ops that keep the running sum of 16-bit values in those 16 bits. All measured but torch's."""
+
+    library: str
+    ops: tuple[str, ...]
+    order: Literal["any", "tree", "nested", "scan"]
+    formats: tuple[Format, ...] = (bf16, fp16)
+    gpu_only: bool = False
+
+
+_SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
+_NARROW_SUMS = (
+    NarrowSum("torch", ("cumsum",), "scan", gpu_only=True),  # ATen/native/cuda/ScanUtils.cuh
+    NarrowSum("jax", ("cumsum",), "nested"),
+    # These sum wide, but round every other step, as a narrow tree does too.
+    NarrowSum("jax", _SOFTMAXES, "tree"),
+    NarrowSum("numpy", ("sum", "cumsum", *_SOFTMAXES), "any"),
+    NarrowSum("numpy", ("mean",), "any", (bf16,)),
+)
+
+
+def default_precision(library: str, hardware: str, op: str) -> Format | None:
+    """What a float32 product's operands may be cut to, with the library's default settings."""
+    if op in _PRODUCTS and (own := HARDWARE[hardware].float32_as):
+        return own
+    return tf32 if op in _TF32_BY_DEFAULT.get(library, ()) and has_tf32(hardware) else None
+
+
+def narrow_sum(library: str, hardware: str, op: str, dtype: Format) -> str | None:
+    """The order of an op that adds in `dtype` itself; None where it adds in float32 or wider."""
+    for row in _NARROW_SUMS:
+        applies = row.library == library and op in row.ops and dtype in row.formats
+        if applies and not (row.gpu_only and HARDWARE[hardware].cpu):
+            return row.order
+    return None
+
+
+def adds_wide_along_rows(library: str, op: str, dtype: Format) -> bool:
+    """Whether it does so all the same along a contiguous last axis (measured)."""
+    return (library, op, dtype) == ("numpy", "sum", fp16)
+
+
+def gpu_scan_run(rows: int, n: int) -> int:
+    """Terms for each rounding of the whole running sum, in torch's GPU scan along the last axis.
+
+    A block of 2^(x + 1) terms is scanned as a tree, with the sum so far added to its first term,
+    which then meets x + 2 additions (ScanUtils.cuh). A single row goes to cub, whose threads each
+    add up to about 32 terms to that sum, so there are never fewer roundings than that.
+    """
+    x = min(max((9 + (n - 1).bit_length() - (rows - 1).bit_length()) // 2, 4), 9)
+    return max(min(2 ** (x + 1) // (x + 2), n // 32), 1)

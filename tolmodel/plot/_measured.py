@@ -10,6 +10,7 @@ import numpy as np
 
 from tolmodel.api import verify
 from tolmodel.describe import values
+from tolmodel.errors import usual_errstate
 from tolmodel.formats import Array
 from tolmodel.plot import _canvas as canvas
 from tolmodel.plot import _errors as errors
@@ -25,6 +26,7 @@ _EVEN, _WORST = 3000, 300
 _SHARES = np.geomspace(1e-4, 1e4, 1601)
 
 
+@usual_errstate()
 def band(
     tol: Tolerance,
     actual: Any = None,
@@ -118,6 +120,7 @@ def _sample(tol: Tolerance, actual: Any, expected: Any) -> tuple[Array, int, str
     return kept[:2], count, verdict + f" ({not_finite:,} NaN or infinite)" * bool(not_finite)
 
 
+@usual_errstate()
 def tail(
     tol: Tolerance,
     actual: Any = None,

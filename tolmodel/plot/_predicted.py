@@ -14,7 +14,7 @@ from tolmodel import ops
 from tolmodel.describe import values
 from tolmodel.describe.orders import as_order, blocked
 from tolmodel.describe.problem import Problem
-from tolmodel.errors import NoUsefulTolerance
+from tolmodel.errors import NoUsefulTolerance, usual_errstate
 from tolmodel.formats import as_format
 from tolmodel.plot import _canvas as canvas
 from tolmodel.report.faults import CAUGHT
@@ -30,6 +30,7 @@ _ORDERS = ("sequential", blocked(32), "tree")
 _NARROWEST, _WIDEST = 2.0**-4, 2.0**60
 
 
+@usual_errstate()
 def growth(op: str, dtype: object, *, ax: Axes | None = None, **description: Any) -> Axes:
     """The error to allow for, relative to the result, against the op's length for each order.
 
@@ -90,6 +91,7 @@ def _relative_band(problem: Problem) -> float:
     return fit.atol / magnitude + fit.rtol if magnitude else math.nan
 
 
+@usual_errstate()
 def window(tol: Tolerance, *, ax: Axes | None = None) -> Axes:
     """The flake rate and the faults caught, as atol and rtol are widened by one factor.
 
@@ -151,6 +153,7 @@ def _last(holds: Callable[[float], bool], low: float, high: float) -> float:
     return low
 
 
+@usual_errstate()
 def spacing(
     *dtypes: object, ax: Axes | None = None, between: Iterable[float] = (1e-9, 1e6)
 ) -> Axes:

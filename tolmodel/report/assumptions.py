@@ -22,7 +22,9 @@ def assumptions(problem: Problem, analysis: Analysis) -> list[tuple[str, str]]:
     """`argument=value` and its meaning, for each argument that the op takes; then the op's own."""
     op = ops.of(problem)
     taken = op.arguments or ("inputs", "numel", "reference", "flake_rate")
-    from_tensors = {"dtype", "numel", "inputs", *op.size_names} if problem.has_tensors else ()
+    from_tensors = (
+        {"dtype", "numel", "inputs", "library", *op.size_names} if problem.has_tensors else ()
+    )
     entries = []
     for name, value, meaning in _arguments(problem):
         if name in taken:
@@ -89,17 +91,22 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
         (f"each addition rounds {ROUNDING_WORDS[kernel.accum_rounding]}"),
     )
     if isinstance(kernel.order, Blocked):
-        yield "order", kernel.order, f"runs of {kernel.order.size:,} in sequence, then their sums"
+        then = "their sums likewise" if kernel.order.nested else "their sums"
+        yield "order", kernel.order, f"runs of {kernel.order.size:,} in sequence, then {then}"
     else:
         yield "order", kernel.order, _ORDERS[kernel.order]
     split = kernel.split_k > 1
     yield "split_k", kernel.split_k, "partial sums" if split else "no partial sums are stored"
     if split or "reduce_dtype" in problem.stated:
-        yield "reduce_dtype", kernel.reduce_dtype, "the format they are stored and added in"
+        stored = "stored and " * (kernel.partial_dtype is None)
+        yield "reduce_dtype", kernel.reduce_dtype, f"the format they are {stored}added in"
+    if kernel.partial_dtype:
+        yield "partial_dtype", kernel.partial_dtype, "the format they are stored in"
     if kernel.input_precision:
         yield "input_precision", kernel.input_precision, "inputs are cut to this before multiplying"
         yield "input_rounding", kernel.input_rounding or "either", "how they are cut"
     yield "hardware", kernel.hardware, "where the kernel runs"
+    yield "library", kernel.library, "whose op passes, where the kernel is not described"
     if kernel.fast_accum or problem.dtype.precision < 8:
         yield "fast_accum", kernel.fast_accum, "whether the fp8 unit keeps the whole running sum"
     yield "out_dtype", kernel.out_dtype, "the format of the result"

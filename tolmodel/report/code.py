@@ -1,7 +1,7 @@
 """Python to paste: the call that reproduces a pair, and the assertion that it is meant for."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tolmodel import ops
@@ -10,9 +10,10 @@ from tolmodel.describe.inputs import Distribution, Given
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import bf16
+from tolmodel.model.analysis import Alternative
 from tolmodel.model.fit import compared_in
 from tolmodel.ops.base import COMMON_ARGUMENTS
-from tolmodel.report.layout import pair
+from tolmodel.report.layout import Section, pair
 
 VERSION = f"tolmodel {__version__}"
 
@@ -36,6 +37,17 @@ def call(problem: Problem) -> str:
 
 def keywords(arguments: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={_literal(value, name)}" for name, value in arguments.items())
+
+
+def caveats(title: str, listed: Sequence[Alternative]) -> Section:
+    """Each with the arguments that would cover it."""
+    return Section(title, [("", caveat(one)) for one in listed])
+
+
+def caveat(one: Alternative) -> str:
+    return f"{one.when}: " + (
+        f"state {keywords(one.arguments)}" if one.arguments else "no pair here covers that"
+    )
 
 
 def _literal(value: Any, argument: str) -> str:

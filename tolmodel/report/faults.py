@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tolmodel.errors import usual_errstate
 from tolmodel.model.analysis import Analysis, ErrorDistribution
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.report.layout import Section, share
@@ -32,6 +33,7 @@ def any_of(chance: float, count: int) -> float:
     return -math.expm1(count * math.log1p(-chance)) + 0.0 if chance < 1 else float(count > 0)
 
 
+@usual_errstate()
 def catch_rates(
     faults: Mapping[str, ErrorDistribution], numel: int, atol: float, rtol: float
 ) -> dict[str, float]:

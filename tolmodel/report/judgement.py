@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from tolmodel import ops
 from tolmodel._version import __version__
+from tolmodel.model.analysis import Alternative
 from tolmodel.report import code, faults
 from tolmodel.report.assumptions import assumptions, setting
 from tolmodel.report.layout import Page, Paged, Section, pair, share
@@ -43,11 +44,25 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
         """Not flaky; with no op, where that is unknown, no fault missed."""
         return not (self.missed if self.flaky is None else self.flaky)
 
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What platforms sometimes do, beyond the description, that would make the pair flaky."""
+        return tuple(caveat.cause for caveat in self._caveats)
+
+    @property
+    def _caveats(self) -> list[Alternative]:
+        if (tol := self.recommended) is None:
+            return []
+        listed = (other for other in tol.analysis.alternatives if other.cause)
+        return [other for other in listed if tol._broken_by(other, self.atol, self.rtol)]
+
+    def _safe(self) -> str:
+        unless = f" only as described (not under {', '.join(self.caveats)})" if self.caveats else ""
+        return f"safe{unless}" * (self.flake_rate is not None)
+
     def summary(self) -> str:
         """The flake rate and the missed faults, in one line."""
-        verdict = (
-            f"fails {self._how_often()}" if self.flaky else "safe" * (self.flake_rate is not None)
-        )
+        verdict = f"fails {self._how_often()}" if self.flaky else self._safe()
         return "; ".join(filter(None, [verdict, self._gaps()]))
 
     def markdown(self) -> str:
@@ -62,6 +77,7 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
             "flaky": self.flaky,
             "flake_rate": self.flake_rate,
             "exact": self.exact,
+            "caveats": list(self.caveats),
             "caught": list(self.caught),
             "missed": list(self.missed),
             "catch_rates": dict(self.catch_rates),
@@ -81,9 +97,9 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
         return "catches every modelled fault" * (bool(self.caught) and not self.flaky)
 
     def _page(self) -> Page:
-        verdict = "is safe" * (self.flake_rate is not None)
-        if self.flaky:
-            verdict = "is flaky" if self.exact else "can be flaky"
+        verdict = "is flaky" if self.exact else "can be flaky"
+        if not self.flaky:
+            verdict = self._safe() and f"is {self._safe()}"
         joint = " but " if self.missed and not self.flaky else " and "
         findings = joint.join(filter(None, [verdict, self._gaps()]))
         headline = f"{pair(self.atol, self.rtol)} {findings}"
@@ -98,6 +114,7 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
             ]
             sections += [
                 Section("Warnings", [("", warning) for warning in tol.warnings]),
+                code.caveats("It also fails correct kernels where", self._caveats),
                 Section("Assumptions", assumptions(problem, tol.analysis)),
                 Section(
                     "The assertion, with the recommended pair", code=code.assertion(problem, *tol)
@@ -127,9 +144,6 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
 
 def judge(tol: _Ours, atol: float, rtol: float) -> Audit[_Ours]:
     """Another pair on the test of `tol`. The rate comes from the error's distribution alone."""
-    numel, chance = tol.problem.numel, tol.analysis.distribution.failure_rate(atol, rtol)
-    # Elements may share inputs, and a union bound holds all the same.
+    rates = faults.catch_rates(tol._faults, tol.problem.numel, atol, rtol)
     exact = ops.of(tol.problem).exact_rate
-    rate = faults.any_of(chance, numel) if exact else min(1.0, numel * chance)
-    rates = faults.catch_rates(tol._faults, numel, atol, rtol)
-    return Audit(atol, rtol, rates, float(rate), exact, recommended=tol)
+    return Audit(atol, rtol, rates, tol._failure_rate(atol, rtol), exact, recommended=tol)

@@ -4,9 +4,7 @@ import math
 import textwrap
 from typing import Any
 
-from tolmodel import ops
 from tolmodel._version import __version__
-from tolmodel.errors import NoUsefulTolerance
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
 from tolmodel.report import code, faults
@@ -49,6 +47,7 @@ def page(tol: Solution) -> Page:
             Section("What each number does", _roles(tol)),
             Section("The assertion", code=code.assertion(problem, *tol)),
             Section("Assumptions", assumptions(problem, tol.analysis)),
+            code.caveats("The pair does not hold where", tol._caveats),
             Section("Steps", [(step.title, step.formula) for step in tol.steps], numbered=True),
             Section("Figures", figures),
             faults.section(tol.catch_rates),
@@ -109,6 +108,7 @@ def record(tol: Solution) -> dict[str, Any]:
             {"when": other.when, "state": code.keywords(other.arguments), "atol": a, "rtol": r}
             for other, a, r, _ in _alternatives(tol)
         ],
+        "caveats": {one.cause: code.caveat(one) for one in tol._caveats},
         "library_defaults": {
             library: {
                 "atol": it.atol,
@@ -164,12 +164,9 @@ def _alternatives(tol: Solution) -> list[tuple[Alternative, float, float, float]
     magnitude = tol.analysis.distribution.mean_magnitude
     band, solved = tol.atol + tol.rtol * magnitude, []
     for other in tol.analysis.alternatives:
-        try:
-            _, fit = ops.solve(ops.restate(tol.problem, other.arguments))
-        except NoUsefulTolerance:
-            continue
-        ratio = (fit.atol + fit.rtol * magnitude) / band if band else 1.0
-        solved.append((other, float(fit.atol), float(fit.rtol), ratio))
+        if (found := tol._restated(other)) and (not other.unusual or other in tol._caveats):
+            ratio = (found.atol + found.rtol * magnitude) / band if band else 1.0
+            solved.append((other, found.atol, found.fit.rtol, ratio))
     return solved
 
 

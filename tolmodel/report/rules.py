@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tolmodel import ops
+from tolmodel.errors import usual_errstate
 from tolmodel.model.allowances import ATOL_SURCHARGE
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import PRECISION, comparison_margin, round_up, rtol_floor, smallest_atol
@@ -23,6 +24,7 @@ class LargerOf(Pair):
     rtol: float
 
 
+@usual_errstate()
 def larger_of(tol: Solution) -> LargerOf:
     problem, dist = tol.problem, tol.analysis.distribution
     if (atol := ops.of(problem).atol_alone(problem, *tol)) is not None:

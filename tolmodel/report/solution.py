@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tolmodel import _issued
+from tolmodel import _issued, ops
 from tolmodel.describe.problem import Problem
-from tolmodel.model.analysis import Analysis, Basis, ErrorDistribution, Step
+from tolmodel.errors import NoUsefulTolerance, usual_errstate
+from tolmodel.model.analysis import Alternative, Analysis, Basis, ErrorDistribution, Step
 from tolmodel.model.fit import Fit
 from tolmodel.report import faults, migration
 
@@ -66,6 +67,7 @@ class Solution(Pair, faults.Judged):
         return self.analysis.steps + self.fit.steps
 
     @cached_property
+    @usual_errstate()
     def warnings(self) -> tuple[str, ...]:
         """Why the test around this pair is weak, and what to change."""
         numel = self.problem.numel
@@ -84,5 +86,39 @@ class Solution(Pair, faults.Judged):
         return faults.catch_rates(self._faults, self.problem.numel, *self)
 
     @cached_property
+    @usual_errstate()
     def _faults(self) -> Mapping[str, ErrorDistribution]:
         return self.analysis.faults()
+
+    def _restated(self, other: Alternative) -> "Solution | None":
+        """The same test with the alternative's arguments; None where no finite pair covers it."""
+        if (key := repr(other)) not in (known := self._solved):
+            try:
+                problem = ops.restate(self.problem, other.arguments)
+                known[key] = Solution(problem, *ops.solve(problem)) if other.arguments else None
+            except NoUsefulTolerance:
+                known[key] = None
+        return known[key]
+
+    @cached_property
+    def _solved(self) -> dict[str, "Solution | None"]:
+        return {}
+
+    def _broken_by(self, caveat: Alternative, atol: float, rtol: float) -> bool:
+        """Whether a kernel that does so may fail this pair more often than is accepted."""
+        other = self._restated(caveat)
+        return other is None or other._failure_rate(atol, rtol) > self.flake_rate
+
+    @cached_property
+    def _caveats(self) -> tuple[Alternative, ...]:
+        """What platforms sometimes do that this pair leaves out."""
+        listed = (other for other in self.analysis.alternatives if other.cause)
+        return tuple(x for x in listed if not x.unusual or self._broken_by(x, *self))
+
+    @usual_errstate()
+    def _failure_rate(self, atol: float, rtol: float) -> float:
+        """The share of a correct kernel's runs that fail a pair, from the error's distribution."""
+        numel, chance = self.problem.numel, self.analysis.distribution.failure_rate(atol, rtol)
+        # Elements may share inputs, and a union bound holds all the same.
+        exact = ops.of(self.problem).exact_rate
+        return float(faults.any_of(chance, numel) if exact else min(1.0, numel * chance))

@@ -48,7 +48,9 @@ def _plain(value: Any) -> Any:
             return {name: _plain(item) for name, item in value.items()}
         case tuple():
             return tuple(map(_plain, value))
-        case inputs.Distribution() | Blocked():
+        case Blocked(size):
+            return ["blocked", size]
+        case inputs.Distribution():
             return [type(value).__name__.lower(), *vars(value).values()]
         # torch cannot unpickle its fp8 tensors.
         case inputs.Given(array) if hasattr(array, "detach") and array.element_size() == 1:

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.random import Generator
 
 from tolmodel.describe.orders import Blocked
-from tolmodel.empirical import emulation, tensor_core
+from tolmodel.empirical import emulation
 from tolmodel.empirical.arithmetic import Terms, cast, exact_sum
 from tolmodel.empirical.devices import ARITHMETIC
 from tolmodel.empirical.families.ordered import STEP_SECONDS, Ordered
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Operands, Runner
 from tolmodel.formats import Array, fp32, fp64, tf32
 from tolmodel.model.analysis import GAIN
-from tolmodel.platforms.units import TensorCore
 
 # Rough seconds to add a term in numpy's own types, and in any other format.
 _NATIVE_SECONDS, _EMULATED_SECONDS = 2e-8, 5e-8
@@ -70,22 +69,23 @@ class Accumulation(Ordered):
             return []
         return self.in_torch(fmt)
 
-    def total(self, terms: Terms, core: TensorCore | None, rng: Generator) -> Array:
-        if core is not None:
-            return tensor_core.reduce(terms, self.kernel, core)
+    def total(self, terms: Terms, rng: Generator) -> Array:
         return emulation.reduce(terms, self.kernel, rng)
 
-    def emulated(self, core: TensorCore | None = None, fault: str | None = None) -> Runner:
-        """The described kernel bit for bit, in a matrix unit if one is given."""
+    def totals(
+        self, operands: Operands, gpu: str | None, drop: bool, rng: Generator
+    ) -> Iterator[Array]:
+        """The sums, a piece at a time; with `drop`, without their last terms."""
+        return (self.total(without_last(x) if drop else x, rng) for x in self.terms(operands))
+
+    def emulated(self, gpu: str | None = None, fault: str | None = None) -> Runner:
+        """The described kernel bit for bit, in a GPU's matrix unit if one is named."""
         kernel = self.kernel
 
-        def total(terms: Terms, rng: Generator) -> Array:
-            if fault == "dropped_term":
-                terms = np.concatenate([terms[:, :-1], np.zeros_like(terms[:, -1:])], -1)
-            return self.total(terms, core, rng)
-
         def run(batch: Batch, rng: Generator) -> Array:
-            totals = np.concatenate([total(terms, rng) for terms in self.terms(batch.operands)])
+            totals = np.concatenate(
+                [*self.totals(batch.operands, gpu, fault == "dropped_term", rng)]
+            )
             result = self.finish(totals, batch.operands, rng) * (GAIN if fault == "gain" else 1)
             return cast(result, kernel.out_dtype, kernel.rounding, rng)
 
@@ -94,16 +94,15 @@ class Accumulation(Ordered):
             and kernel.accum_dtype in ARITHMETIC
             and kernel.accum_dtype.precision >= self.term_precision
         )
-        loop = STEP_SECONDS * self._steps(core, native)
-        term = (_NATIVE_SECONDS if native or core else _EMULATED_SECONDS) + loop / BATCH_VALUES
+        loop = STEP_SECONDS * (self.length / 4 if gpu else self._steps(native))
+        term = (_NATIVE_SECONDS if native and not gpu else _EMULATED_SECONDS) + loop / BATCH_VALUES
         name = f"emulated {kernel.order} sum in {kernel.accum_dtype}"
         return Runner(name, run, term * self.terms_per_element, loop, emulated=True)
 
-    def _steps(self, core: TensorCore | None, native: bool) -> float:
+    def _steps(self, native: bool) -> float:
         """How many additions an emulation makes one after another, outside numpy's own loops."""
         run, order = self.length / self.kernel.split_k, self.kernel.order
-        if core is not None:
-            return run / core.width
+
         if native or order == "tree":
             return math.log2(2 * self.length)
         return min(2 * order.size, run) + run / order.size if isinstance(order, Blocked) else run
@@ -125,3 +124,7 @@ class Accumulation(Ordered):
         if name == "narrow_accumulator":
             return self.with_problem(kernel=kernel.narrow_accumulator(self.problem.dtype)).planted()
         return None
+
+
+def without_last(terms: Terms) -> Terms:
+    return np.concatenate([terms[:, :-1], np.zeros_like(terms[:, -1:])], -1)

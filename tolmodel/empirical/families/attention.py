@@ -18,7 +18,6 @@ from tolmodel.empirical.family import BATCH_SECONDS, DRAW_SECONDS, Batch, Callba
 from tolmodel.formats import Array, fp32
 from tolmodel.ops.attention import batch_shape, head_of
 from tolmodel.platforms.hardware import tensor_core
-from tolmodel.platforms.units import TensorCore
 
 # Products that an emulation holds at once.
 _PIECE = 2**21
@@ -94,19 +93,18 @@ class Attention(Layer):
         return tensors, tensors[0].shape
 
     @property
-    def core(self) -> TensorCore | None:
-        """The matrix unit that this device emulates: of several, the one that errs most."""
+    def gpu(self) -> str | None:
+        """The GPU that this device emulates: of several, the first, whose unit errs most."""
         fmt = self.kernel.input_precision or self.problem.dtype
         plain = (self.kernel.accum_dtype, self.kernel.accum_rounding) == (fp32, "nearest")
-        cores = (tensor_core(gpu, fmt) for gpu in self.device.gpus if plain)
-        return next(filter(None, cores), None)
+        return next((gpu for gpu in self.device.gpus if plain and tensor_core(gpu, fmt)), None)
 
     @property
     def emulates_gpus(self) -> bool:
-        return self.core is not None
+        return self.gpu is not None
 
     def kernels(self) -> list[Runner]:
-        if self.core is None:
+        if self.gpu is None:
             return super().kernels()
         ordered = self.with_problem(kernel=self.kernel.in_order("tree"))
         return [replace(ordered.emulated(), name="emulated attention in a matrix unit")]
@@ -141,11 +139,12 @@ class Attention(Layer):
         head, row = np.divmod(np.arange(left.shape[0] * left.shape[1]), left.shape[1])
         for start in range(0, len(head), step):
             some = head[start : start + step], row[start : start + step]
-            terms = left[some][:, None] * right[some[0]]
-            if self.core is None:
-                result[some] = machine.sum(machine.round(terms))[..., 0]
+            a, b = left[some][:, None], right[some[0]]
+            fmt = self.kernel.input_precision or self.problem.dtype
+            if self.gpu and (core := tensor_core(self.gpu, fmt)):
+                result[some] = matrix_unit.reduce(a, b, (fmt, fmt), machine.kernel, core)
             else:
-                result[some] = matrix_unit.reduce(terms, machine.kernel, self.core)
+                result[some] = machine.sum(machine.round(a * b))[..., 0]
         return result
 
     def torch_ops(self) -> dict[str, TorchOp]:

@@ -12,8 +12,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from tolmodel.empirical.families.matmul import Grid, Indices, Matmul
+from tolmodel.empirical.families.products import Product
 from tolmodel.empirical.family import Batch, Callback, Runner, rounded, sample
-from tolmodel.formats import fp32, tf32
 from tolmodel.ops.conv import Window
 
 # Drawn images give this many outputs along each axis, and more where they are padded.
@@ -110,19 +110,9 @@ class Conv(Matmul):
         )
         return result.reshape(groups, -1, rows).mT
 
-    @property
-    def _becomes_tf32(self) -> bool:
-        """cuDNN's default, which an emulated GPU follows while the kernel is left undescribed."""
-        return bool(self.device.gpus) and self.kernel.torch_allowance and self.factor_format == fp32
-
-    @property
-    def emulates_gpus(self) -> bool:
-        return self._becomes_tf32 or super().emulates_gpus
-
-    def kernels(self) -> list[Runner]:
-        if self._becomes_tf32:
-            return self.with_kernel(input_precision=tf32).kernels()
-        return super().kernels()
+    def real_kernels(self) -> list[Runner]:
+        """torch has no convolution whose result is wider than its operands."""
+        return Product.real_kernels(self)
 
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         if self.problem.has_tensors:

@@ -13,11 +13,12 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from tolmodel.describe.inputs import Given, Input
-from tolmodel.empirical.arithmetic import Terms, add, cast, two_sum
+from tolmodel.empirical.arithmetic import add, cast, two_sum
+from tolmodel.empirical.devices import unit_product
 from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.families.products import Product
 from tolmodel.empirical.family import BATCH_VALUES, Batch, Callback, Operands, Runner, in_turn
-from tolmodel.formats import Array, Format, as_float64
+from tolmodel.formats import Array, Format, as_float64, bf16, fp32
 from tolmodel.ops.matmul import as_rows
 
 Indices = NDArray[np.int64]
@@ -122,13 +123,13 @@ class Matmul(Product):
         in_a, in_b = (*lead, rows), (*lead, columns)
         return self.batch([a[in_a], b[in_b], *biases], positions.reshape(-1))
 
-    def terms(self, operands: Operands) -> Iterator[Terms]:
+    def factors(self, operands: Operands) -> Iterator[Sequence[Array]]:
         a, b = operands[:2]
         tile = (*a.shape[:2], b.shape[1])
         step = max(BATCH_VALUES // self.length // (4 if self.term_precision > 53 else 2), 1)
         for start in range(0, count := math.prod(tile), step):
             matrix, row, column = np.unravel_index(np.arange(start, min(start + step, count)), tile)
-            yield self.multiply(a[matrix, row], b[matrix, column])
+            yield a[matrix, row], b[matrix, column]
 
     def shuffle(self, operands: Operands, rng: Generator) -> Operands:
         order = rng.permutation(self.length)
@@ -171,6 +172,28 @@ class Matmul(Product):
             return self.device.tensor(stored, self.kernel.out_dtype).to(bias.dtype) + bias
 
         return {name: unfused} if self.kernel.rounding == "nearest" else {}
+
+    def real_kernels(self) -> list[Runner]:
+        """On a device, operands that were widened first would never reach its matrix unit."""
+        runners, kernel, formats = super().real_kernels(), self.kernel, self.formats[:2]
+        mixed = {*formats} != {kernel.out_dtype} and all(
+            x.precision < fp32.precision for x in formats
+        )
+        if self.device.is_cpu or not runners or not (mixed or kernel.input_precision):
+            return runners
+        if kernel.input_precision == bf16:
+            formats = (bf16, bf16)
+
+        def run(batch: Batch, rng: Generator) -> Array:
+            a, b = map(self.device.tensor, batch.operands, formats)
+            sums = [
+                as_float64(unit_product(x, y, kernel.fast_accum)) for x, y in zip(a, b, strict=True)
+            ]
+            return self.cast(self.finish(np.ravel(sums), batch.operands, rng), rng)
+
+        return [
+            replace(runners[0], name=f"torch's product of {self.factor_format} operands", run=run)
+        ]
 
     def kernels(self) -> list[Runner]:
         if self.after_cast is None:

@@ -18,7 +18,6 @@ from tolmodel.empirical.families.ordered import TorchOp
 from tolmodel.empirical.family import Batch, Callback, Operands, Runner, in_turn
 from tolmodel.formats import Array, fp64
 from tolmodel.platforms.libraries import GRAIN_SIZE
-from tolmodel.platforms.units import TensorCore
 
 _Indices = NDArray[np.int64]
 
@@ -145,7 +144,7 @@ class Cumsum(Rows):
     def torch_ops(self) -> dict[str, TorchOp]:
         return {"torch.cumsum": lambda x: x.cumsum(-1)}
 
-    def total(self, terms: Terms, core: TensorCore | None, rng: Generator) -> Array:
+    def total(self, terms: Terms, rng: Generator) -> Array:
         return emulation.scan(terms, self.kernel, rng).reshape(-1)
 
     def other_kernels(self) -> list[Runner]:

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tolmodel.formats import Array, Format, fp32
+from tolmodel.describe.kernel import Kernel
+from tolmodel.formats import Array, Format, fp32, tf32
 from tolmodel.model.analysis import Step
-from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.errors.one_rounding import BINADE_MEAN, repeats, within
 from tolmodel.model.layers.inner_sums import sum_error
 from tolmodel.model.layers.outputs import Outputs
@@ -22,7 +23,11 @@ from tolmodel.model.layers.rows import Rows
 from tolmodel.model.layers.softmax import Exponentials, sum_step
 from tolmodel.model.sums.row_features import Features
 from tolmodel.model.sums.summation_trees import Level
+from tolmodel.platforms.hardware import has_tf32
 from tolmodel.platforms.intermediates import FAST_EXP, WEIGHTS
+
+# What two TF32 parts hold of a value, less one bit for the product of the two low parts.
+_TWO_TF32 = replace(fp32, name="two TF32 parts", precision=2 * tf32.precision - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +64,16 @@ class Queries:
         return np.maximum(powers + rest, 0)
 
 
+def splits_into_tf32(kernel: Kernel, dtype: Format, style: str | None) -> bool:
+    """Whether float32 operands are each split in two TF32 parts, of which three pairs multiply.
+
+    torch's memory-efficient kernel does so on sm_80 and later (CUTLASS's OpMultiplyAddFastF32).
+    """
+    named = kernel.device.nvidia and not kernel.device.cpu and has_tf32(kernel.hardware)
+    torchs = kernel.library == "torch" and kernel.torch_allowance
+    return named and torchs and dtype == fp32 and style != "math"
+
+
 def _over(weights: Array, values: Array) -> Array:
     return weights @ values if values.ndim == 2 else (weights[:, None] @ values)[:, 0]
 
@@ -70,7 +85,7 @@ def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outpu
     """
     row, o, n = queries.softmax, queries.result, queries.scores.n
     p, accum, size = row.p, run.accum, np.abs(queries.result)
-    stored = run.kernel.input_precision or run.dtype
+    stored = run.kernel.input_precision or run.kernel.default_precision or run.dtype
     squares, absolute = _over(p * p, queries.powers), _over(p, queries.sizes)
     added = row.added(run)
     growth = 1 / (1 - row.shortfall(run, added))
@@ -84,7 +99,7 @@ def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outpu
         Step(
             f"adds up the weighted values in {accum}",
             "each addition errs by up to u of the partial sum, which is near sqrt(sum((p v)^2))",
-        ): _weighted_sum(queries, squares, absolute, added, run).scaled(growth),
+        ): _weighted_sum(queries, squares, absolute, added, run, style).scaled(growth),
         # Both sums are rescaled whenever the running maximum rises. Only the last rise or so
         # finds them near their final size.
         Step("rescales and divides", "three roundings, each within u of the result"): (
@@ -97,7 +112,7 @@ def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outpu
             "u / sqrt(3) * sqrt(sum((p v)^2)) at most",
         )
         parts[step] = _stored_weights(queries, stored, normalised_too=style is None)
-    for fmt, cut in _input_roundings(run):
+    for fmt, cut in _input_roundings(run, style):
         u = fmt.unit_roundoff
         floor = fmt.smallest_normal**2 * queries.scores.sum(p * p)
         noise = Error(variance=u * u * (squares + floor) / 3, cap=u * absolute + u * floor**0.5)
@@ -128,10 +143,12 @@ def attend(queries: Queries, style: str | None, scale: float, run: Run) -> Outpu
     )
 
 
-def _input_roundings(run: Run) -> list[tuple[Format, bool]]:
+def _input_roundings(run: Run, style: str | None) -> list[tuple[Format, bool]]:
     """The formats that this side rounds its inputs to, and whether it may truncate."""
     kernel = run.kernel
-    found = [(run.rounded_to, False), (kernel.input_precision, kernel.input_rounding != "nearest")]
+    precision = kernel.input_precision or kernel.default_precision
+    found = [(run.rounded_to, False), (precision, kernel.input_rounding != "nearest")]
+    found += [(_TWO_TF32, True)] * splits_into_tf32(kernel, run.dtype, style)
     return [(fmt, cut) for fmt, cut in found if fmt]
 
 
@@ -143,7 +160,7 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
     totals = np.concatenate([[1, 0], rows.sum(row.p * scores)[:, 0] ** 0.5])
     squares = np.concatenate([[1 / d, 1], rows.sum(row.p * queries.squares)[:, 0]])
     probes = replace(Features.shuffled(totals, squares, d), steadiness=np.zeros(len(totals)))
-    dot = sum_error(run, (run.dtype,) * 2, d, probes, lambda level: _cut(level, totals))
+    dot = _products_error(run, style, d, probes, lambda level: _cut(level, totals))
     variance = np.broadcast_to(dot.variance, totals.shape)
     kurtosis = (dot.fourth / (variance * variance + 1e-300))[2:, None]
     # The scale rounds q and k, or the score; each product may round too.
@@ -152,7 +169,7 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
         variance[1] + u * u,
     )
     each = run.exp(row.gap).variance
-    for fmt, cut in _input_roundings(run):
+    for fmt, cut in _input_roundings(run, style):
         relative = fmt.unit_roundoff * max(fmt.smallest_normal / (queries.smaller or 1.0), 1)
         of_squares += 2 * relative**2 / 3
         # Truncation shrinks all scores alike, which matters only by how they differ.
@@ -177,13 +194,24 @@ def _from_scores(queries: Queries, style: str | None, run: Run) -> Error:
     return Error(variance=variance, fourth=kurtosis * few * variance**2, cap=cap)
 
 
+def _products_error(run: Run, style: str | None, n: int, *rows: Any) -> Error:
+    """`sum_error` for products. Three TF32 products make three times the matrix unit's steps."""
+    plain = sum_error(run, (run.dtype,) * 2, n, *rows)
+    if splits_into_tf32(run.kernel, run.dtype, style):
+        return envelope(plain, sum_error(run, (tf32, tf32), n, *rows).repeated(3))
+    if precision := run.kernel.default_precision:
+        return envelope(plain, sum_error(run, (precision, precision), n, *rows))
+    return plain
+
+
 def _cut(level: Level, total: Any) -> Any:
     """A matrix unit cuts each term of one sign by half a step of the running sum."""
-    return level.core.aligned.unit_roundoff * level.span * total / 2 if level.core else 0.0
+    cuts = level.core and level.core.design == "fused"
+    return level.core.aligned.unit_roundoff * level.span * total / 2 if level.core and cuts else 0.0
 
 
 def _weighted_sum(
-    queries: Queries, squares: Array, absolute: Array, added: Error, run: Run
+    queries: Queries, squares: Array, absolute: Array, added: Error, run: Run, style: str | None
 ) -> Error:
     """`added` is the relative error of the weights' own sum, which loses the same small terms."""
     o, rows, row, n = queries.result, queries.scores, queries.softmax, queries.scores.n
@@ -211,7 +239,7 @@ def _weighted_sum(
         repeated = repeats(found.scatter / math.sqrt(n), step) * n * step / 4 * (level.span > 2)
         return np.maximum(2 * swamped, np.minimum(repeated, found.total))
 
-    error = sum_error(run, (run.dtype,) * 2, n, found, bias, active)
+    error = _products_error(run, style, n, found, bias, active)
     error = error.map(lambda field: np.broadcast_to(field, found.total.shape).reshape(o.shape))
     # Each weight is divided by the total, and each product rounded.
     u = run.accum.unit_roundoff * (n > 1)

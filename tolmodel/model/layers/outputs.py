@@ -73,6 +73,7 @@ def runs(problem: Problem) -> tuple[Run, Run | None]:
 
     def run(kernel: Kernel, dtype: Format, rounded_to: Format | None) -> Run:
         bare = Run(kernel, dtype, problem.element_rate, rounded_to)
+        # Whatever the library, torch's op is a likely reference.
         stored = stored_narrow("torch", problem.op, kernel.device, along_last_axis(problem))
         return replace(bare, stored=stored) if bare.narrow_allowance else bare
 
@@ -147,7 +148,7 @@ def _held(kernel: Kernel, outputs: Outputs) -> dict[tuple[str, Format], Any]:
     held = {("the result", kernel.out_dtype): np.abs(outputs.value), **outputs.held}
     for (name, fmt), size in outputs.held.items():
         if fmt == kernel.accum_dtype and kernel.split_k > 1:
-            held[name, kernel.reduce_dtype] = size
+            held[name, kernel.reduce_dtype] = held[name, kernel.partials] = size
     return held
 
 

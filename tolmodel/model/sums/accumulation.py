@@ -19,6 +19,8 @@ from tolmodel.model.sums.base import Stage
 from tolmodel.model.sums.partial_sums import PartialSums
 from tolmodel.model.sums.running_sums import Paths, plain_paths
 from tolmodel.model.sums.summation_trees import Level, Plan, groups_by_level
+from tolmodel.model.sums.terms import Terms
+from tolmodel.platforms.units import GUARD_BITS
 
 # From this many additions on, their errors' sum is near enough to linear in the terms' sum.
 _RUN = 8
@@ -33,8 +35,9 @@ _LARGEST_PRODUCT = (0.5, 0.05, 1e-3, 1e-6)
 class Accumulation:
     """Follows plans over sums of independent, like terms, in multiples of `unit`."""
 
-    def __init__(self, sums: PartialSums, unit: float) -> None:
-        self.sums, self.terms, self.unit = sums, sums.terms, unit
+    def __init__(self, sums: PartialSums, unit: float, binades: Terms) -> None:
+        """`binades` are those of the terms as a matrix unit aligns them."""
+        self.sums, self.terms, self.unit, self.binades = sums, sums.terms, unit, binades
         self.grids = GridErrors(self.terms)
 
     def spacing(self, fmt: Format, value: Any) -> Array:
@@ -97,6 +100,7 @@ class _Adder:
         self.spread = sums.spread(level.part)
         self.deviation = math.sqrt(level.part) * sums.terms.deviation
         self.grids: GridErrors | None = None
+        self.climbs = True
         if level.source is None:
             self.grids = owner.grids
         elif level.span >= _RUN * level.part:
@@ -110,19 +114,22 @@ class _Adder:
                 self.grids = GridErrors(sums.as_terms(level.part, stored, inner.bias * share))
         if level.core is not None:
             self._core_means = cache(self._tabulate_core)
-            self.largest = [
-                sums.terms.size_exceeded(c / level.core.width) for c in _LARGEST_PRODUCT
-            ]
+            width = min(level.part, level.span)
+            self.largest = [owner.binades.size_exceeded(c / width) for c in _LARGEST_PRODUCT]
+            # Where nearly every step is inexact anyway, climbing adds under 1% to the variance.
+            usual = np.atleast_1d(sums.spread(level.span) + abs(sums.terms.mean) * level.span)
+            self.climbs = owner.grids.inexact(owner.spacing(level.format, usual), width)[0] < 0.99
 
     def add(self, before: Array, after: Array, part: Array, off_grid: Any, count: int) -> Added:
         """`count` additions that end near `after`; `off_grid` terms may have left finer bits."""
         level, owner = self.level, self.owner
         if level.core is not None:
-            return (
-                self._core_run(after, count)
-                if count > 1
-                else self._on_core(before, part, self.largest)
+            one = count == 1
+            added = (
+                self._on_core(before, part, self.largest) if one else self._core_run(after, count)
             )
+            climb = self._climb(before, after, off_grid, added.inexact) if self.climbs else Error()
+            return added._replace(error=added.error + climb)
         step = owner.spacing(level.format, after)
         if level.stores:
             assert level.source is not None
@@ -135,14 +142,11 @@ class _Adder:
             added = self._merged(after, step, np.minimum(own, held), finer)
         else:
             added = self._from_table(after, step)
-            # A sum that climbs a binade also loses its own last bits.
-            chance = owner.grids.inexact(step, off_grid) * (1 - added.inexact)
-            held = owner.spacing(level.format, before)
-            climb = regridding(after, step, held, level.rounding, chance)
+            climb = self._climb(before, after, off_grid, added.inexact)
             if owner.sums.terms.mean and level.rounding != "stochastic":
                 # Those bits shift the grid, so terms that all err alike then err otherwise.
                 alike = np.maximum(1 - added.error.variance / (ALIKE_VARIANCE * step * step), 0)
-                shifted = alike * added.inexact * (held < step)
+                shifted = alike * added.inexact * (owner.spacing(level.format, before) < step)
                 climb = replace(climb, bias_radius=shifted * step / 2)
             if count == 1:
                 error = replace(added.error + climb, cap=np.maximum(added.error.cap, climb.cap))
@@ -150,6 +154,23 @@ class _Adder:
                 error = added.error.repeated(count) + climb
             return added._replace(error=error)
         return added._replace(error=added.error.repeated(count))
+
+    def _climb(self, before: Array, after: Array, off_grid: Any, inexact: Array) -> Error:
+        """A sum that climbs a binade loses its own last bits, unless its term errs anyway."""
+        step, held = (self.owner.spacing(self.level.format, x) for x in (after, before))
+        chance = self.owner.grids.inexact(step, off_grid) * (1 - inexact)
+        return regridding(after, step, held, self.level.rounding, chance)
+
+    def _ties(self, step: Array, inexact: Array) -> Array:
+        """The variance of an inexact part over that of an even error.
+
+        Where a single term leaves the grid, the part errs as that term does: often by a tie.
+        """
+        lone = self.owner.grids.on(step)
+        ties = np.maximum(
+            12 * lone.error.variance / (step * step) / np.maximum(lone.inexact, 1e-12), 1
+        )
+        return ties + (1 - ties) * inexact**2
 
     def _from_table(self, after: Array, step: Array) -> Added:
         assert self.grids is not None
@@ -165,12 +186,7 @@ class _Adder:
         possible = self.owner.grids.inexact(step, self.level.part)
         share = np.minimum(possible / np.maximum(added.inexact, 1e-12), 1)
         error = added.error.repeated(share)
-        # Where a single term leaves the grid, the part errs as that term does: often by a tie.
-        lone = self.owner.grids.on(step)
-        ties = np.maximum(
-            12 * lone.error.variance / (step * step) / np.maximum(lone.inexact, 1e-12), 1
-        )
-        variance = error.variance * (ties + (1 - ties) * possible**2)
+        variance = error.variance * self._ties(step, possible)
         rarer = (
             np.maximum(EVEN_KURTOSIS - 3 * share, 0)
             * variance
@@ -198,16 +214,16 @@ class _Adder:
         """Many steps, over which the sum's place in its binade and the products average out."""
         binade = np.frexp(np.maximum(np.abs(after), _LEAST / 2) / _LEAST)[1]
         table = self._core_means(int(binade.max()) // 8 * 8 + 8) * count
-        *fields, slope = table.take(2 * binade + (after < 0), axis=1)
-        return Added(Error(*fields), np.ones(1), slope / count)
+        *fields, inexact, slope = table.take(2 * binade + (after < 0), axis=1)
+        return Added(Error(*fields), inexact / count, slope / count)
 
     def _tabulate_core(self, binades: int) -> Array:
-        """One step's cumulants and slope, for each binade from `_LEAST` / 2 up and each sign."""
+        """The fields of one step's `Added`, for each binade from `_LEAST` / 2 up and each sign."""
         places = _LEAST * 2.0 ** (np.arange(binades)[:, None, None] - sampling.even(_IN_BINADE))
         after = places * np.array([[1.0], [-1.0]])
         part = self.mean + self.spread * ndtri(sampling.even(_IN_BINADE, 1)) + 0 * after
         added = self._on_core(after - part, part, self.largest[:1])
-        fields = np.array(np.broadcast_arrays(*vars(added.error).values(), added.slope))
+        fields = np.array(np.broadcast_arrays(*vars(added.error).values(), *added[1:]))
         table = fields.mean(axis=-1)
         table[5] = fields[5].max(axis=-1) + np.ptp(fields[0], axis=-1)  # The cap.
         return table.reshape(len(table), -1)
@@ -221,7 +237,8 @@ class _Adder:
         assert level.core is not None
         step = owner.spacing(level.format, after)
         product = np.minimum(np.abs(part) / 2, owner.terms.largest)
-        seen, width = np.maximum(np.abs(before), product), min(level.part, level.span)
+        fused, width = level.core.design == "fused", min(level.part, level.span)
+        seen = np.maximum(np.abs(before) * fused, product)
         grids = [owner.spacing(level.core.aligned, np.maximum(seen, size)) for size in sizes]
         aligned, cut = grids[0], owner.grids.on(grids[0], "truncate")
         cuts = cut.error.repeated(width)
@@ -233,10 +250,22 @@ class _Adder:
             cuts = replace(cuts, cap=np.maximum(cuts.cap, rare.cap + np.abs(rare.bias - cuts.bias)))
         chance = owner.grids.inexact(step, width)
         total = regridding(after, step, aligned, level.rounding, chance)
+        if level.rounding == "nearest":
+            total = replace(total, variance=total.variance * self._ties(step, chance))
         # The running sum is cut too, when a product is larger still.
         held = owner.spacing(level.format, before)
         cut_sum = regridding(before, aligned, held, "truncate", chance * (before != 0))
         error = cuts + total + cut_sum
+        if level.core.design == "products first":
+            # Here the running sum is rounded down, and so is the total, in its guard bits.
+            guard = step * 2.0**-GUARD_BITS
+            lost = (
+                owner.grids.inexact(np.maximum(guard, aligned), width)
+                * guard
+                / 2
+                * (guard > aligned)
+            )
+            error += Error(bias=-lost - cut_sum.bias - np.abs(cut_sum.bias))
         if self.spread < abs(self.mean):
             alike = np.exp(-2 * (np.pi * owner.sums.spread(width) / step) ** 2)
             error = replace(error, bias_radius=alike * total.cap)
@@ -269,8 +298,13 @@ def _chain(
             share = (1 + opens + share * (parts - 1 - opens)) / parts
             after = before + share * stretch + wander * spread * math.sqrt(1 - 1 / parts)
             part = adder.mean + adder.spread * sampling.noise(_NOISE_ROWS, size, 4)[row]
+        if adder.climbs:
+            step = adder.owner.spacing(level.format, after)
+            # A unit's few, mostly exact steps feel it when a new binade cuts every term so far.
+            if level.core:
+                off_grid = np.where(step > coarsest, first - places[0], off_grid)
         if count > 0:
-            previous = seen if parts > 1 and level.core is None else before
+            previous = seen if count > 1 or (parts > 1 and level.core is None) else before
             added = adder.add(previous, after, part, off_grid + opens * level.part, count)
             made = added.error
             if count * (level.part if level.core else 1) >= _RUN:
@@ -290,8 +324,7 @@ def _chain(
             else:
                 drift = drift + made.bias
             error += made
-        if level.core is None:
-            step = adder.owner.spacing(level.format, after)
+        if adder.climbs:
             clean = (step >= coarsest) & (count > 0)
             off_grid = (off_grid + (last - first)) * ~clean
             coarsest = np.maximum(coarsest, step * clean)

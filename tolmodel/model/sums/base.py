@@ -1,7 +1,7 @@
 """What the comparison needs to know of a set of sums, whether drawn at random or given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,10 @@ class Sums(ABC):
     @abstractmethod
     def input_error(self, actual: Sequence[View], expected: Sequence[View]) -> Error:
         """The difference that the two sides' views of each operand make to the sum."""
+
+    def flushed(self, formats: Collection[Format]) -> Error:
+        """The error of taking the subnormal operands of these formats as zero."""
+        return Error()
 
     @abstractmethod
     def tie_chance(self, kernel: Kernel) -> Any:

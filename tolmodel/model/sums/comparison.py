@@ -11,7 +11,7 @@ import numpy as np
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, Format, Rounding, fp32
+from tolmodel.formats import Array, Format, Rounding, bf16, fp32, fp64
 from tolmodel.model.allowances import FEW_ROUNDINGS
 from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
@@ -31,8 +31,8 @@ class Side:
     bias_after_cast: tuple[bool, ...] = ()
     # Whether partial sums, one for each thread, may be rounded to the output format.
     thread_partials: bool = False
-    # Whether float32 operands may, but need not, be cut to TF32.
-    maybe_tf32: Format | None = None
+    # What float32 operands may, but need not, be cut to.
+    maybe_narrowed: Format | None = None
     # Whether a sum also stands for shorter ones. Its bias then only grows, and ever faster, so a
     # band that holds at two lengths holds between them.
     any_length: bool = False
@@ -43,7 +43,7 @@ class Side:
             (plan,) = plans(self.kernel, n)
             return [tuple(replace(level, any_length=self.any_length) for level in plan)]
         widest = max(self.dtypes, key=lambda fmt: fmt.precision)
-        formats = {self.kernel.input_precision or widest, self.maybe_tf32 or widest}
+        formats = {self.kernel.input_precision or widest, self.maybe_narrowed or widest}
         formats -= {widest} if self.kernel.input_precision else set()
         found = [plan for fmt in sorted(formats, key=str) for plan in plans(self.kernel, n, fmt)]
         return list(dict.fromkeys(found))
@@ -53,7 +53,7 @@ class Side:
         precision, rounding = self.kernel.input_precision, self.kernel.input_rounding
         cuts: list[View] = [] if precision else [()]
         modes: tuple[Rounding, ...] = (rounding,) if rounding else ("nearest", "truncate")
-        if narrowed := precision or self.maybe_tf32:
+        if narrowed := precision or self.maybe_narrowed:
             cuts += [((narrowed, mode),) for mode in modes]
         held: list[View] = [
             tuple((fmt, "nearest") for fmt in ((first,) if own.holds(first) else (first, own)))
@@ -224,6 +224,13 @@ def _extras(sums: Sums, side: Side, total: Array, plain_arithmetic: bool) -> dic
             variance=u * u * squares / 3,
             cap=u * np.sqrt(sums.n * squares),
         )
+    flushes = kernel.device.flushes if kernel.torch_allowance or not kernel.device.cpu else ()
+    if len(operands) > 1 and {*flushes} & {*operands}:
+        # A product or a partial sum that is subnormal in float32 is flushed too.
+        tiny = np.minimum(sums.n * fp32.smallest_normal / unit, np.sqrt(sums.n * sums.squares))
+        flushed = sums.flushed(flushes) + Error(bias_radius=tiny * (bf16 in operands))
+        if typical_size(flushed, sums.weight) > fp64.eps * sums.typical_term:
+            extras["subnormals flushed to zero"] = flushed.or_none()
     if 0 < last.precision - out.precision <= 8 and sums.n > 1:
         # So few bits apart, one tie in the last addition can decide the cast: it is not noise.
         extras[f"the double rounding, to {last} and then to {out}"] = Error(

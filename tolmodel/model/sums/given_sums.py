@@ -6,20 +6,27 @@ beyond that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from tolmodel.describe.kernel import Kernel
-from tolmodel.formats import Array
+from tolmodel.formats import Array, Format
 from tolmodel.model import sampling
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.one_rounding import repeats
 from tolmodel.model.sums.base import Stage, Sums, View
-from tolmodel.model.sums.operand_shifts import OperandShifts, shifted_sum
+from tolmodel.model.sums.operand_shifts import (
+    OperandShifts,
+    Subnormals,
+    aligned_squares,
+    flushed_sum,
+    shifted_sum,
+)
 from tolmodel.model.sums.row_features import Features, Probe
 from tolmodel.model.sums.summation_trees import Level, Plan, groups_by_level
+from tolmodel.platforms.units import GUARD_BITS
 
 
 def probe_of(plan: Plan, *, from_bias: bool = False) -> Probe | None:
@@ -27,6 +34,8 @@ def probe_of(plan: Plan, *, from_bias: bool = False) -> Probe | None:
     if not plan or plan[0].stores or plan[0].rounding == "stochastic":
         return None
     level = plan[0]
+    if level.core and level.core.design != "fused":
+        return Probe(level.format, level.span, False, from_bias)
     fmt = level.core.aligned if level.core else level.format
     return Probe(fmt, level.span, bool(level.core), from_bias)
 
@@ -78,6 +87,13 @@ class GivenSums(Sums):
 
     def tie_chance(self, kernel: Kernel) -> Any:
         return 1.0
+
+    @property
+    def _subnormals(self) -> list[Subnormals]:
+        return [operand.subnormals for operand in self._shifts]
+
+    def flushed(self, formats: Collection[Format]) -> Error:
+        return flushed_sum(self._subnormals, formats, self.squares, self.n)
 
     def stages(self, plan: Plan, *, last_is_cast: bool, variant: str = "forward") -> list[Stage]:
         stages: list[Stage] = []
@@ -142,9 +158,16 @@ class GivenSums(Sums):
             most = count * np.minimum(u * size, self.total * level.part / n)
             error += Error(bias_radius=repeats(steps, 1.0) * most)
         if level.core is not None:
-            # Each product is cut at the last kept bit of the running sum or of the largest product.
-            cut = level.core.aligned.eps**2 * (n * size**2 + level.core.width * self.squares) / 3
-            error += Error(variance=cut, cap=np.sqrt(3 * n * cut))
+            # Each product is cut at the last kept bit of the largest product, or of the running
+            # sum.
+            lifted = level.core.width * aligned_squares(self._subnormals, self.squares)
+            largest, fused = level.core.width * self.squares + lifted, level.core.design == "fused"
+            cut = level.core.aligned.eps**2 * (n * size**2 * fused + largest) / 3
+            # Terms of one sign all lose. The running sum's share of that is measured by the probe.
+            one_sided = self.total / (np.sqrt(self.squares) + 1e-300)
+            lost = level.core.aligned.unit_roundoff * np.sqrt(lifted) * one_sided
+            guard = count * u * size * 2.0**-GUARD_BITS * (level.core.design == "products first")
+            error += Error(bias_radius=lost + guard, variance=cut, cap=np.sqrt(3 * n * cut))
         return error, np.maximum(self.total * share, size)
 
     def input_error(self, actual: Sequence[View], expected: Sequence[View]) -> Error:

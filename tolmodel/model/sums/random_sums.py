@@ -1,13 +1,13 @@
 """Sums whose terms, or the factors of whose terms, are drawn from distributions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from tolmodel.describe.inputs import Distribution
 from tolmodel.describe.kernel import Kernel
@@ -24,7 +24,7 @@ from tolmodel.model.sums.equal_terms import constant_errors, is_deterministic
 from tolmodel.model.sums.partial_sums import PartialSums
 from tolmodel.model.sums.running_sums import weighted_paths
 from tolmodel.model.sums.summation_trees import Plan
-from tolmodel.model.sums.terms import operand_terms, product_terms
+from tolmodel.model.sums.terms import alignment, operand_terms, product_terms
 
 Operand = tuple[Distribution, Format]
 
@@ -62,7 +62,7 @@ class RandomSums(Sums):
         self.unit, self.typical_term = self._accumulation.unit, self.terms.typical
         if not math.isfinite(self.terms.largest * self.unit * n):
             raise NoUsefulTolerance("the sum overflows float64. Scale the inputs down.")
-        self._paths = paths = weighted_paths(self._partial, n, plans)
+        self._paths = paths = weighted_paths(self._partial, n, plans, bias is not None)
         self._stages: dict[tuple[Plan, bool, str], list[Stage]] = {}
 
         total, weight = paths.sums[-1], paths.weight
@@ -119,7 +119,9 @@ class RandomSums(Sums):
         step = self._accumulation.spacing(kernel.out_dtype, self.value)
         # Each side of the cell gets half of the ties, and at most half of all sums are ties.
         ties: Any = 1 / 2
-        if not kernel.out_dtype.holds(kernel.reduce_dtype):
+        if not kernel.out_dtype.holds(kernel.reduce_dtype) and kernel.partials.holds(
+            kernel.reduce_dtype
+        ):
             # A sum on a lattice r times finer than the output's is a tie once in r times.
             grids = self._accumulation.grids
             lattices = sum((1 - grids.inexact(step / r, self.n)) / r for r in (4, 16, 64))
@@ -127,6 +129,30 @@ class RandomSums(Sums):
             ties = np.minimum(2 * lattices + kernel.reduce_dtype.eps / kernel.out_dtype.eps, ties)
         # Results that hardly vary have no uniform place in their cell.
         return np.where(self._partial.spread(self.n) < step, 1.0, ties / 2)
+
+    def flushed(self, formats: Collection[Format]) -> Error:
+        error, factors = Error(), [operand_terms(*operand) for operand in self.operands]
+        for place, (source, fmt) in enumerate(self.operands):
+            ends = ndtr(source.score([-fmt.smallest_normal, fmt.smallest_normal]))
+            if fmt not in formats or not (chance := float(ends[1] - ends[0])):
+                continue
+            lost = fmt.round(source.at_score(ndtri(ends[0] + chance * sampling.even(256))))
+            lost = lost * (np.abs(lost) < fmt.smallest_normal) / self.unit
+            other = factors[1 - place]
+            m1, m2, m4 = (
+                chance * np.mean(lost**p) * (other.mass @ other.value**p) for p in (1, 2, 4)
+            )
+            # The flushed terms' share of the spread is also their share of the sum's surplus.
+            share = min(max(m2 - m1 * m1, 0.0) / (self.terms.deviation**2 or np.inf), 1)
+            variance = max(m2 - m1 * m1, 0.0) * (1 - share)
+            kept = max(float(self.terms.mass @ self.terms.value**4) - m4, 0.0)
+            fourth = max(m4 * (1 - share) ** 4 + kept * share**4 - 3 * variance**2, 0.0)
+            most = 2 * np.abs(lost).max() * other.largest + share * self.terms.largest
+            each = Error(bias=-m1, variance=variance, fourth=fourth, cap=most)
+            error += each.repeated(self.n) + Error(
+                bias=share * (self.n * self.terms.mean - self.total)
+            )
+        return error
 
     def input_error(self, actual: Sequence[View], expected: Sequence[View]) -> Error:
         shifts = [
@@ -166,7 +192,8 @@ def _accumulation(operands: tuple[Operand, ...]) -> Accumulation:
     """What depends on the terms alone, and so serves every length and kernel."""
     terms = product_terms(*operands) if len(operands) > 1 else operand_terms(*operands[0])
     unit = power_below(terms.typical or 1.0)
-    return Accumulation(PartialSums(terms.scaled(1 / unit)), unit)
+    binades = alignment([operand_terms(*x) for x in operands], [fmt for _, fmt in operands])
+    return Accumulation(PartialSums(terms.scaled(1 / unit)), unit, binades.scaled(1 / unit))
 
 
 def _widened(error: Error) -> Error:

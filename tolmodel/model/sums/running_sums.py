@@ -65,8 +65,8 @@ def plain_paths(sums: PartialSums, places: list[int]) -> Paths:
     return _paths(sums, np.array(places, float), scores, np.full(count, 1 / count))
 
 
-def weighted_paths(sums: PartialSums, n: int, plans: Sequence[Plan]) -> Paths:
-    """Paths through every place that one of the plans looks at."""
+def weighted_paths(sums: PartialSums, n: int, plans: Sequence[Plan], biased: bool = False) -> Paths:
+    """Paths through every place that one of the plans looks at. A bias is one more dimension."""
     looks = [
         (level.places(*group, len(groups)), level.format.eps**2 / level.part)
         for plan in plans
@@ -83,7 +83,11 @@ def weighted_paths(sums: PartialSums, n: int, plans: Sequence[Plan]) -> Paths:
         form += rows.T @ rows
     basis, strengths = _shapes(form, root)
 
-    count = SCENARIOS * (MORE_SCENARIOS if n in FEW_TERMS else 1) // (1 + (n >= MANY_TERMS))
+    count = (
+        SCENARIOS
+        * (MORE_SCENARIOS if n in FEW_TERMS else 1)
+        // (1 + (n >= MANY_TERMS and not biased))
+    )
     shapes = _tilted(strengths, count)[: len(root)]
     scores = basis @ shapes
     if not sums.normal:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from tolmodel.describe.kernel import Kernel
 from tolmodel.describe.orders import Blocked, Order
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.platforms.hardware import GPUS, tensor_core
+from tolmodel.platforms.hardware import tensor_cores
 from tolmodel.platforms.units import PROMOTION_INTERVAL, TensorCore
 
 # A level with more groups than this is averaged over them; otherwise each group is followed.
@@ -95,17 +95,16 @@ def _units(kernel: Kernel, operands: Format | None) -> list[TensorCore | None]:
     """The arithmetic units to cover. None is ordinary arithmetic."""
     if operands is None or kernel.accum_dtype.precision > fp32.precision:
         return [None]
-    if kernel.hardware != "any":
-        core = tensor_core(kernel.hardware, operands)
+    cores = tensor_cores(kernel.hardware, operands)
+    if not kernel.device.like:
         # Another accumulator than a matrix unit's usual one may as well belong to a plain loop.
         usual = (kernel.accum_dtype, kernel.accum_rounding) == (fp32, "nearest")
-        return [core] if usual or core is None else [None, core]
-    # A unit that is no wider and keeps no more bits errs at least as much, and a truncating one
-    # more than one that rounds: only the worst need to be followed.
-    cores = {core for gpu in GPUS if (core := tensor_core(gpu, operands))}
+        return [*cores] if usual and cores else [None, *cores]
+    # A unit that rounds to nearest errs less than a plain loop. Of the others, one that is no
+    # wider and keeps no more bits errs at least as much: only the worst need to be followed.
     worst: list[TensorCore] = []
-    for core in sorted(cores, key=lambda c: (c.fraction_bits, c.width, c.rounding == "nearest")):
-        if all(core.width < other.width for other in worst):
+    for core in sorted(cores, key=lambda core: (core.fraction_bits, core.width)):
+        if core.rounding == "truncate" and all(core.width < other.width for other in worst):
             worst.append(core)
     return [None, *worst]
 
@@ -118,9 +117,13 @@ def _plan(kernel: Kernel, n: int, core: TensorCore | None) -> Plan:
     else:
         levels = _on_matrix_unit(adding, kernel, core)
     if kernel.split_k > 1:
-        if not kernel.reduce_dtype.holds(accum):
-            levels.append(Level(run, run, kernel.reduce_dtype, source=accum))
-        across = Level(n, run, kernel.reduce_dtype, kernel.accum_rounding, kernel.reduce_dtype)
+        stored = kernel.partials
+        if not stored.holds(accum):
+            levels.append(Level(run, run, stored, source=accum))
+        if not kernel.reduce_dtype.holds(stored):
+            levels.append(Level(run, run, kernel.reduce_dtype, source=stored))
+            stored = kernel.reduce_dtype
+        across = Level(n, run, kernel.reduce_dtype, kernel.accum_rounding, stored)
         levels += _ordered(
             across, "sequential" if isinstance(kernel.order, Blocked) else kernel.order
         )
@@ -130,9 +133,10 @@ def _plan(kernel: Kernel, n: int, core: TensorCore | None) -> Plan:
 def _ordered(whole: Level, order: Order) -> list[Level]:
     """One level of additions, nested as the order says."""
     spans = [whole.part]
-    if order == "tree":
-        while 2 * spans[-1] < whole.span:
-            spans.append(2 * spans[-1])
+    if order == "tree" or (isinstance(order, Blocked) and order.nested):
+        run = order.size if isinstance(order, Blocked) else 2
+        while run * spans[-1] < whole.span:
+            spans.append(run * spans[-1])
     elif isinstance(order, Blocked):
         spans.append(min(order.size, whole.span))
     spans = sorted({*spans, whole.span})
@@ -157,6 +161,10 @@ def _on_matrix_unit(whole: Level, kernel: Kernel, core: TensorCore) -> list[Leve
     if not whole.format.holds(fp32):
         stored, rounding = whole.format, whole.rounding
     unordered = kernel.order == "any"
-    inner = Level(span, core.width, stored, rounding, core=core, unordered=unordered)
+    inner = [Level(span, core.width, stored, rounding, core=core, unordered=unordered)]
+    if core.design == "pairs":
+        step = min(core.width, span)
+        inner = _ordered(Level(step, 1, fp32), "tree")
+        inner += [Level(span, step, stored, source=fp32, unordered=unordered)] * (step < span)
     outer = replace(whole, part=span, source=stored, unordered=unordered)
-    return [inner, outer] if span < whole.span else [inner]
+    return [*inner, outer] if span < whole.span else inner

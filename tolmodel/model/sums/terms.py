@@ -1,5 +1,6 @@
 """The distribution of one term of a sum, as weighted cells."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -162,3 +163,16 @@ def _celled(distribution: Distribution, fmt: Format, cells: int, per_binade: int
     weight = normal_density(z) / normal_density(z).sum()
     moments = _moments(np.clip(distribution.at_score(z), low, high), weight)
     return Terms(start, end, value, mass / mass.sum(), *moments)
+
+
+def alignment(operands: Sequence[Terms], formats: Sequence[Format]) -> Terms:
+    """2^(exponent(a) + exponent(b)) for independent operands, as a matrix unit sees a product.
+
+    A subnormal counts with its format's least exponent, and a zero not at all.
+    """
+    value, mass = np.ones(1), np.ones(1)
+    for terms, fmt in zip(operands, formats, strict=True):
+        own, group = np.unique(fmt.spacing(terms.value) * (terms.value != 0), return_inverse=True)
+        value = np.outer(value, own / fmt.eps).ravel()
+        mass = np.outer(mass, np.bincount(group, terms.mass)).ravel()
+    return Terms(value, value, value, mass, 0.0, 0.0)
