@@ -58,7 +58,9 @@ class Softmax(RowLayer):
         wide = Alternative(f"every intermediate stays in {accum}", {"accum_dtype": accum})
         found = [wide] * bool(runs(problem)[0].stored)
         if runs(problem)[0].narrow_allowance and out in (bf16, fp16):
-            found.append(Alternative(f"every intermediate is in {out}", {"library": "jax"}))
+            found.append(
+                Alternative(f"every intermediate is in {out}, as in JAX", {"library": "jax"})
+            )
         return found + super().alternatives(problem)
 
 

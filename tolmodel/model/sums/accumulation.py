@@ -224,9 +224,7 @@ class _Adder:
         part = self.mean + self.spread * ndtri(sampling.even(_IN_BINADE, 1)) + 0 * after
         added = self._on_core(after - part, part, self.largest[:1])
         fields = np.array(np.broadcast_arrays(*vars(added.error).values(), *added[1:]))
-        table = fields.mean(axis=-1)
-        table[5] = fields[5].max(axis=-1) + np.ptp(fields[0], axis=-1)  # The cap.
-        return table.reshape(len(table), -1)
+        return fields.mean(axis=-1).reshape(len(fields), -1)
 
     def _on_core(self, before: Array, part: Array, sizes: list[float]) -> Added:
         """Products are cut to the grid of the largest addend; then their total is rounded.
