@@ -1,20 +1,17 @@
-"""recommend_for on whole functions, forward and backward: false alarms, slack, faults and cost.
+"""recommend_for on whole functions, forward and backward: false alarms, slack and faults.
 
 python -m benchmarks.functions [--seeds 2] [--compile bf16] [--only NAME ...] [--held-out]
-    [--cost]
 """
 
 import argparse
 import multiprocessing
 import statistics
-import time
 import warnings
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from tqdm import tqdm
 
 import tolmodel
@@ -177,36 +174,6 @@ def report(tally, names, dtypes):
             row(f"false alarms: {label}", ("alarms", label), share)
 
 
-def cost():
-    """CPU time against the budget of 100 float64 runs and a second, on larger inputs."""
-    heads, rows = (2, 8, 512, 64), (2048, 1024)
-    large = {
-        "mlp_gelu": (CASES["mlp_gelu"][0], [(512, 1024), (2048, 1024), (1024, 2048)]),
-        "silu_and_mul": (CASES["silu_and_mul"][0], [rows, rows]),
-        "softmax": (CASES["softmax"][0], [rows]),
-        "layer_norm": (lambda x, w: F.layer_norm(x, w.shape, w), [rows, (1024,)]),
-        "flash_attention": (CASES["flash_attention"][0], [heads] * 3),
-    }
-    tolmodel.recommend_for(torch.exp, torch.ones(1))  # Imports are not part of the cost.
-    print(
-        "| | dtype | float64 run, s | recommend_for, s | share of the budget "
-        "|\n|---|---|---|---|---|"
-    )
-    for name, (fn, shapes) in large.items():
-        for dtype in ("bf16", "fp32"):
-            args = [torch.randn(shape).to(DTYPES[dtype]) for shape in shapes]
-            wide = [x.double() for x in args]
-            once = min(seconds(fn, *wide) for _ in range(3))
-            ours = seconds(tolmodel.recommend_for, fn, *args)
-            print(f"| {name} | {dtype} | {once:.3f} | {ours:.2f} | {ours / (100 * once + 1):.0%} |")
-
-
-def seconds(fn, *args):
-    start = time.process_time()
-    fn(*args)
-    return time.process_time() - start
-
-
 def run(options, job):
     (name, dtype), tally = job, defaultdict(list)
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
@@ -234,12 +201,9 @@ def main():
     )
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--hardware", default="any")
-    parser.add_argument("--cost", action="store_true", help=cost.__doc__)
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     options.only = options.only or [x for x in CASES if (x in HELD_OUT) == options.held_out]
-    if options.cost:
-        return cost()
     tally, jobs = defaultdict(list), [(n, d) for n in options.only for d in options.dtypes]
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         for found in tqdm(pool.imap(partial(run, options), jobs), total=len(jobs), disable=None):

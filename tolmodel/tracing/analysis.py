@@ -12,17 +12,13 @@ from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.allowances import LEFT_OUT, TRUSTED_ELEMENTS
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
-from tolmodel.model.errors.deviations import independent_elements, spread
+from tolmodel.model.errors.deviations import spread
 from tolmodel.model.errors.distributions import Cast, ScenarioMixture
-from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS
 from tolmodel.model.fit import Fit, fit
 from tolmodel.model.numerics import power_below
 from tolmodel.model.output_faults import output_faults
 from tolmodel.tracing.simulation import Evidence, Simulation
 
-# m uniform errors stay within sqrt(3 m) deviations. Past this many, that is beyond the 7 that a
-# normal error reaches with a chance of 1e-12, an element's rate by default.
-_FEW_ROUNDINGS = 16
 # Eager torch contradicts the simulation where chance would put it this far out so rarely.
 _SURPRISE = 1e-4
 
@@ -31,10 +27,12 @@ def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Anal
     """The analysis and the pair, which cover the eager run even where the simulation does not."""
     name, runs = problem.stated["op"], simulation.runs
     magnitude = _checked_magnitude(problem, one, name)
-    independent = independent_elements(np.stack(one.samples), problem.numel)
+    independent = one.independent
     largest = unexplained = 0.0
     if problem["covers_eager"]:
-        largest, unexplained = _eager_excess(problem, one, runs, independent, name)
+        largest, unexplained = _eager_excess(
+            problem, one, one.freedom if one.signs else runs, independent, name
+        )
     # An outlier under the usual error, as where exp overflows on the way to a result near zero,
     # says nothing of the other elements. A larger one puts them all in question.
     if unexplained > _usual_error(problem, one, magnitude):
@@ -73,13 +71,12 @@ def _analyse(
 ) -> Analysis:
     out, numel = problem.kernel.out_dtype, problem.numel
     runs = simulation.runs
-    bounded = one.roundings <= _FEW_ROUNDINGS
+    bounded = one.bounded
     count = max(one.roundings, 1)
     exact = one.exact.cpu().numpy()
-    # A mean square has 2 / (kurtosis - 1) degrees of freedom for each run. Sums of uniform errors
-    # have at most those of one, so no more sampling noise is removed than there is.
-    freedom = int(runs * 2 / (EVEN_KURTOSIS - 1)) if bounded else runs
-    found = spread(exact, one.deviation.cpu().numpy(), freedom, independent, problem.element_rate)
+    found = spread(
+        exact, one.deviation.cpu().numpy(), one.freedom, independent, problem.element_rate
+    )
     sides = 2 if _reference_errs(problem, one) else 1
     unit = power_below(max(found.deviation.max(), out.unit_roundoff * magnitude))
     left_out = found.value * out.unit_roundoff * LEFT_OUT * bool(one.history.roundings)
@@ -104,7 +101,7 @@ def _analyse(
     )
     steps = [
         Step(
-            "Replay the function's ops in float64, with a random error in place of each rounding",
+            "Replay the function's ops with a random error in place of each rounding",
             f"over {runs} runs, E|result| = {magnitude:.3g} and the deviation before the last "
             f"rounding is {one.typical:.2g}",
         ),

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tolmodel.describe import values
 from tolmodel.describe.kernel import as_hardware, as_reference
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
@@ -44,6 +46,7 @@ def recommend_for(
     Raises:
         NotImplementedError: The rounding of an op is not known; see `register_rule`.
         NoUsefulTolerance: Overflow or NaN leaves no finite pair.
+        ValueError: Work leaves torch or the thread, or the replay would not fit in memory.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a torch function or module; got {fn!r:.60}")
@@ -65,10 +68,11 @@ def recommend_for(
     stated |= {"kwargs": ...} if kwargs else {}
     stated |= {} if grad_outputs is None else {"grad_outputs": ...}
     require_torch("recommend_for")
-    from tolmodel.tracing import program, recommendation
+    from tolmodel.tracing import memory, program, recommendation
 
     traced = program.Program.of(fn, args, kwargs or {}, bool(options["gradients"]), grad_outputs)
-    answer, found = recommendation.recommend(traced, options, stated)
+    with memory.explained(), np.errstate(all="ignore"):
+        answer, found = recommendation.recommend(traced, options, stated)
     for warning in found:
         warnings.warn(warning, ToleranceWarning, stacklevel=2)
     return answer

@@ -6,7 +6,7 @@ Views need no ops of their own, and a write through one is seen through all the 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,9 @@ from torch import Tensor
 
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, as_format, fp32
+
+# The rules share this much room for what does not change from run to run.
+_KEPT_VALUES = 2**24
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,8 @@ class History:
         return History(
             count if count < 1000 else math.inf,
             max(self.unit, other.unit),
-            self.ops | other.ops,
-            self.jumps | other.jumps,
+            self.ops if other.ops <= self.ops else self.ops | other.ops,
+            self.jumps | other.jumps if other.jumps else self.jumps,
         )
 
 
@@ -106,6 +109,9 @@ class Notes:
     reused: set[int] = field(default_factory=set)
     # A later product averages its errors, so that their own tail does not matter.
     averaged: bool = False
+    # How many values its rule may keep from run to run.
+    room: int = 2**14
+    result: tuple[torch.dtype, Any] | None = None
     kept: dict[str, Any] = field(default_factory=dict)
 
 
@@ -129,16 +135,18 @@ class Node:
     # The platform as it was set when the op ran, and the intermediates that it stores narrow.
     kernel: Kernel
     stored: tuple[str, ...] = ()
+    # What a product's operands really are, where it stands in for one of narrower operands.
+    operands: Format | None = None
     notes: Notes = field(default_factory=Notes)
     # Stores that no later op needs.
     frees: list[Store] = field(default_factory=list)
 
-    @property
+    @cached_property
     def wide(self) -> Format:
         """The format that it computes in."""
         return widened(self.narrow)
 
-    @property
+    @cached_property
     def stays_wide(self) -> bool:
         """Whether its result keeps that format. A 16-bit one dwarfs small errors made inside."""
         return self.wide in self.formats
@@ -205,4 +213,7 @@ def annotate(nodes: list[Node], outputs: list[View]) -> list[Node]:
         for view in node.writes:
             if "computed" in use:
                 uses[view.store].add("overwritten")
+    mixing = [node.notes for node in needed if node.rule.kind == "mixing"]
+    for notes in mixing:
+        notes.room = max(notes.room, _KEPT_VALUES // len(mixing))
     return needed[::-1]

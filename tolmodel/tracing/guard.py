@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tolmodel.tracing.graph import defaults, leaves, mapped
+
+_OF_SIZES = ("aten::_has_same_storage_numel", "aten::is_same_size")
 
 
 class Guard(TorchDispatchMode):
@@ -36,17 +38,27 @@ class Guard(TorchDispatchMode):
         # A decomposition enters this mode again; only the outermost exit undoes anything.
         self._depth -= 1
         if not self._depth:
-            self._undo.close()
+            with torch._C.DisableTorchFunction():
+                self._undo.close()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "profiler":
+        with torch._C.DisableTorchFunction():  # What follows is our own code, not the caller's.
+            return self._dispatch(op, args, kwargs)
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.namespace == "profiler" or op._schema.name in _OF_SIZES:
             return op(*args, **kwargs or {})
         given = dict(zip(defaults(op), args, strict=False)) | (kwargs or {})
         tensors = list(leaves(list(given.values()), Tensor))
+        # Forward-mode autograd works out the shapes of its zeros on the meta device.
+        if any(x.is_meta for x in tensors) or str(given.get("device")) == "meta":
+            return op(**given)
         for tensor in tensors:
             self._remember(tensor)
         known = {storage_of(tensor) for tensor in tensors}
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if reshapes := torch.Tag.inplace_view in op.tags:
+            self.restore_later(tensors[0])
+        if op.is_view or reshapes:
             return self.alias(op, given)
         if (rng := given.get("generator")) is not None:
             self._undo.callback(rng.set_state, rng.get_state())
@@ -68,6 +80,18 @@ class Guard(TorchDispatchMode):
         """Run on `own`, the arguments as this run has left them."""
         return as_given(op(**own), given, own)
 
+    def restore_later(self, tensor: Tensor) -> None:
+        """Undo, at the end, changes to what a tensor views and to whether it needs a gradient."""
+        if (
+            torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            or storage_of(tensor) in self._made
+        ):
+            return
+        with _disable_current_modes():
+            if tensor.is_leaf:
+                self._undo.callback(tensor.requires_grad_, tensor.requires_grad)
+            self._undo.callback(setattr, tensor, "data", tensor.data)
+
     def current(self, tensor: Tensor) -> Tensor:
         """The tensor with this run's writes."""
         if not self._copies or (copy := self._copies.get(storage_of(tensor))) is None:
@@ -77,11 +101,20 @@ class Guard(TorchDispatchMode):
         )
 
     def _remember(self, tensor: Tensor) -> None:
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-            raise TypeError("recommend_for follows dense tensors, not sparse, nested or meta ones")
+        check_dense(tensor)
         if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._seen:
             self._seen.add(id(tensor))
             self._undo.callback(setattr, tensor, "grad", tensor.grad)
+
+
+def check_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise TypeError("recommend_for follows dense tensors, not sparse, nested or meta ones")
+    if tensor.is_quantized or (tensor.is_floating_point() and "_x2" in str(tensor.dtype)):
+        raise TypeError(
+            f"recommend_for does not follow {tensor.dtype}. Pass the tensor dequantized, and "
+            "write the quantization as fake_quantize or round; or describe it to recommend."
+        )
 
 
 def storage_of(tensor: Tensor) -> StorageWeakRef:

@@ -9,12 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tolmodel.model.sums.closed_form import SumTerms
 from tolmodel.tracing.context import Arguments, Context
 from tolmodel.tracing.noise import pieces
 from tolmodel.tracing.reductions import (
     add_in_sequence,
-    add_sum_error,
     kept_if_small,
     row_error,
     some_rows,
@@ -138,4 +136,4 @@ def layer_norm_backward(
             # On a CPU, each thread adds its rows in the format of the gradient.
             found = kept_if_small(at, name, squares)
             add_in_sequence(at, out, found, out.new_tensor(rows + 1), (rows * found).sqrt())
-            add_sum_error(at, out, SumTerms(0, 3 * at.one_rounding**2, 0), found)
+            at.noise.add(out, (3 * found).sqrt() * at.one_rounding)

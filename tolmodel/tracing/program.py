@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from tolmodel.tracing import memory
+from tolmodel.tracing.guard import check_dense
+
 # ("output", its place among the leaves), or ("gradient", a position or a name).
 Key = tuple[str, Any]
+LAZY = "fn has a lazy module with no parameters yet; call it once first"
 _ACCELERATORS = ("cuda", "xpu", "mps")
 
 
@@ -47,6 +51,12 @@ class Program:
         name = name if name.isidentifier() else "fn"
         program = cls(fn, name, args, kwargs, gradients, grad_outputs)
         held = [*program.tensors, *(fn.parameters() if isinstance(fn, torch.nn.Module) else ())]
+        buffers = fn.buffers() if isinstance(fn, torch.nn.Module) else ()
+        if any(map(torch.nn.parameter.is_lazy, [*held, *buffers])):
+            raise ValueError(LAZY)
+        for x in held:
+            check_dense(x)
+            memory.check(x.numel(), x.device, "one of fn's tensors")
         return replace(
             program,
             autocast={
@@ -101,9 +111,10 @@ class Program:
                 inputs, wanted = self._differentiated(fn, roots)
                 upstream = self._upstream(outputs)
                 tensors |= _gradients(outputs, upstream, wanted)
+            # Before the modes end, which undoes changes to what the arguments view.
+            detached = {key: x.data for key, x in tensors.items()}
         names = [pytree.keystr(path) for path, _ in paths]
         has_tensor = any(isinstance(x, Tensor) for x in outputs)
-        detached = {key: x.data for key, x in tensors.items()}
         return Results(detached, structure, names, has_tensor, upstream, inputs)
 
     def _differentiated(self, fn: Any, roots: dict[int, Tensor]) -> tuple[Any, dict[Key, Tensor]]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, bf16, fp16, fp32
@@ -19,7 +18,7 @@ from tolmodel.platforms.intermediates import (
     WEIGHTS,
     stored_narrow,
 )
-from tolmodel.tracing import rules, stand_ins
+from tolmodel.tracing import device_ops, memory, rules
 from tolmodel.tracing.context import SHORT
 from tolmodel.tracing.graph import (
     History,
@@ -33,9 +32,13 @@ from tolmodel.tracing.graph import (
     mapped,
     widened,
 )
-from tolmodel.tracing.guard import Guard, as_given, storage_of, written_by
+from tolmodel.tracing.guard import Guard, as_given, check_dense, storage_of, written_by
 
 aten = torch.ops.aten
+UNFOLLOWED = (
+    "Roundings made there cannot be followed. Write that step in torch on the calling thread, pass "
+    "its result as an argument, or read single numbers with item()."
+)
 
 
 class Recorder(Guard):
@@ -52,10 +55,15 @@ class Recorder(Guard):
         self.branches = False
         # The op being decomposed, and the format that its intermediates may be rounded to.
         self._within: tuple[str, Format | None] | None = None
+        # The format of its operands if it is a product, and whether it asks for fast accumulation.
+        self._product: tuple[Format | None, bool] = None, False
+        # Whether floats have gone to Python as a list.
+        self.listed = False
 
     def view(self, tensor: Tensor, *, made: bool = False) -> View:
         key, storage = storage_of(tensor), tensor.untyped_storage()
         if key not in self.stores:
+            check_dense(tensor)
             dtype = tensor.dtype.to_real()
             initial = None if made else tensor.new_empty(0, dtype=dtype).set_(storage)
             self.stores[key] = Store(dtype, 0, tensor.device, initial)
@@ -70,6 +78,8 @@ class Recorder(Guard):
                 return _call(composite, op, given)
         for tensor in leaves(list(given.values()), Tensor):
             self.view(tensor)
+        if op is aten.lift_fresh.default and self.listed and given["self"].is_floating_point():
+            raise ValueError(f"fn builds a tensor after it calls tolist() on one. {UNFOLLOWED}")
         if op is aten.lift_fresh.default and not rules.is_round(literal := given["self"]):
             # torch.tensor(0.1, dtype=...) has rounded its numbers before any op sees them.
             result = literal.clone()
@@ -81,13 +91,28 @@ class Recorder(Guard):
         if composite := rules.composite(op):
             with self:
                 return _call(composite, op, given)
+        for tensor in leaves(list(given.values()), Tensor):
+            memory.check(tensor.numel(), tensor.device, "one of fn's tensors")
+        if op is aten.native_dropout.default:
+            return self._dropout(given, own)
         rule = rules.lookup(op, own)
         if not isinstance(rule, Rule):
             return self._decompose(op, rule, given, own)
         for tensor in leaves(list(given.values()), Tensor):
             self.view(tensor)
-        result = as_given(_eager(op, own), given, own)
+        result = as_given(op(**own), given, own)
         return self._record(op, rules.refined(rule, op, own, result), given, result)
+
+    def _dropout(self, given: dict[str, Any], own: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The mask that the real op drew is held fixed."""
+        out, mask = aten.native_dropout(**own)
+        kept = 1.0 if given["train"] is False else 1 - given["p"]
+        self._record(aten.native_dropout.default, Rule("random"), {}, mask)
+        scaled = {"grad_output": given["input"], "mask": mask, "scale": kept and 1 / kept}
+        op = aten.native_dropout_backward.default
+        rule = rules.lookup(op, scaled)
+        assert isinstance(rule, Rule)
+        return self._record(op, rule, scaled, out, "native_dropout"), mask
 
     def _decompose(self, op: Any, parts: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
         """Record the op's parts, but carry on with what torch's own kernel returns."""
@@ -98,14 +123,24 @@ class Recorder(Guard):
             key: mapped(own[key], Tensor, Tensor.clone) for key in written_by(op) if key in own
         }
         self._within = outer or (name, narrow if rules.may_be_narrow(op) else None)
+        product = self._product
+        if rules.widens_operands(op):
+            operand = given["mat2" if "mat2" in given else "batch2"]
+            self._product = format_of(operand.dtype), bool(given.get("use_fast_accum"))
         try:
             with self:
                 pieces = _call(parts, op, given)
             if outer or (op._schema.is_mutable and "batch_norm" not in name):
                 return pieces if op._schema.returns else None
-            result = op(**own | spare)
-            for real, piece in zip(leaves(result, Tensor), _listed(pieces), strict=False):
-                if piece is not None and real.numel() == piece.numel():
+            try:
+                result = op(**own | spare)
+            except (RuntimeError, ValueError):
+                on_cpu = all(x.is_cpu for x in leaves(list(own.values()), Tensor))
+                if not (on_cpu and (name in device_ops.OPS or rules.widens_operands(op))):
+                    raise
+                return pieces  # Only a device has a kernel for these arguments.
+            for real, piece in zip(_listed(result), _listed(pieces), strict=False):
+                if isinstance(real, Tensor) and piece is not None and real.numel() == piece.numel():
                     copied = {"self": piece.reshape(real.shape), "dtype": real.dtype}
                     if storage_of(copied["self"]) != storage_of(piece):
                         self._record(
@@ -115,7 +150,7 @@ class Recorder(Guard):
                     self._record(aten._to_copy.default, rule, copied, real)
             return result
         finally:
-            self._within = outer
+            self._within, self._product = outer, product
 
     def _record(
         self, op: Any, rule: Rule, given: dict[str, Any], result: Any, name: str = ""
@@ -149,6 +184,9 @@ class Recorder(Guard):
                 formats[place] = widened(fmt) if self.fused else stored or fmt
         views = reads, writes, results
         node = Node(op, name, label, rule, arguments, *views, formats, narrow, before, self.kernel)
+        node.operands, fast = self._product
+        if fast:
+            node.kernel = replace(node.kernel, fast_accum=True)
         if rule.layer and narrow != node.wide:
             last_axis = given.get("dim") in (-1, len(reads[0].shape) - 1)
             node.stored = stored_narrow("torch", rule.layer, self.kernel.device, last_axis)
@@ -189,25 +227,6 @@ class Recorder(Guard):
             view.store.history = history
 
 
-class Calls(TorchFunctionMode):
-    """Replaces a few torch functions, and refuses to let rounded values leave torch unseen."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
-            store = self._recorder.stores.get(storage_of(args[0]))
-            if store and store.history.roundings and args[0].is_floating_point():
-                raise ValueError(
-                    f"fn calls {func.__name__}() on a computed tensor, and roundings outside torch "
-                    "cannot be followed. Write that step in torch, or read numbers with item()."
-                )
-            self._recorder.branches |= bool(store and store.history.roundings)
-        return stand_ins.FUNCTIONS.get(func, func)(*args, **kwargs or {})
-
-
 def _stores_only(node: Node) -> bool:
     """Whether a layer's error is that of its few stored values: no sum mixes rounded terms."""
     summed = {DIFFERENCES, EXPONENTIALS, WEIGHTS, PRODUCTS}
@@ -227,15 +246,3 @@ def _call(function: Any, op: Any, given: dict[str, Any]) -> Any:
     keywords = {a.name for a in op._schema.arguments if a.kwarg_only}
     args = [given[name] for name in defaults(op) if name in given and name not in keywords]
     return function(*args, **{name: given[name] for name in given if name in keywords})
-
-
-def _eager(op: Any, arguments: dict[str, Any]) -> Any:
-    """torch's result. Most CPUs multiply 16-bit matrices a hundred times slower than float32."""
-    tensors = list(leaves(list(arguments.values()), Tensor))
-    slow = rules.name_of(op) in rules.PRODUCTS and not op._schema.is_mutable
-    narrow = {x.dtype for x in tensors} in ({torch.half}, {torch.bfloat16})
-    if not (slow and narrow and tensors[0].is_cpu):
-        return op(**arguments)
-    result = op(**{name: mapped(value, Tensor, Tensor.float) for name, value in arguments.items()})
-    narrowed = mapped(result, Tensor, lambda x: x.to(tensors[0].dtype))
-    return tuple(narrowed) if isinstance(result, tuple) else narrowed

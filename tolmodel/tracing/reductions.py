@@ -26,7 +26,6 @@ MATRIX_PRODUCTS = {
     "addmm": ("mat1", "mat2", "self"),
     "addmv": ("mat", "vec", "self"),
     "baddbmm": ("batch1", "batch2", "self"),
-    "addbmm": ("batch1", "batch2", "self"),
 }
 # A few rows are read term by term, where they are long enough for their order to matter.
 _ROWS, _LONG = 4, 128
@@ -46,22 +45,27 @@ def terms_of(
         kernel = replace(at.node.kernel, out_dtype=accum, accum_dtype=accum, reduce_dtype=accum)
         terms = sum_terms(kernel, n, operands, tail=not at.node.notes.averaged)
         if rows and n >= _LONG and (sample := rows()).numel():
-            terms = adjusted(terms, kernel, operands, sample.real.cpu().numpy())
+            terms = adjusted(terms, kernel, operands, sample.real.double().cpu().numpy())
         scale = gain(accum)
         kept[key] = SumTerms(terms.total * scale**2, terms.squares * scale**2, terms.drift * scale)
     return kept[key]
 
 
-def add_sum_error(at: Context, out: Tensor, terms: SumTerms, squares: Tensor) -> None:
-    at.noise.add(
-        out, lambda x, s: (terms.total * square(x)).add_(s, alpha=terms.squares).sqrt_(), squares
-    )
+def add_sum_error(
+    at: Context, out: Tensor, terms: SumTerms, squares: Callable[[], Tensor], name: str
+) -> None:
+    """Add to each sum the error of `terms`, given the sum of the squares of what it adds."""
+
+    def deviation() -> Tensor:
+        return square(out).mul_(terms.total).add_(squares(), alpha=terms.squares).sqrt_()
+
+    at.noise.add(out, kept_if_small(at, name, deviation))
     if terms.drift:
         out.mul_(1 + terms.drift * at.noise.bias())
 
 
 def square(x: Tensor) -> Tensor:
-    return (x.abs() if x.is_complex() else x.double()).square()
+    return (x.abs() if x.is_complex() else x if x.is_floating_point() else x.double()).square()
 
 
 def row_error(at: Context, terms: SumTerms, x: Tensor, axes: list[int]) -> Tensor:
@@ -73,10 +77,12 @@ def row_error(at: Context, terms: SumTerms, x: Tensor, axes: list[int]) -> Tenso
 
 def kept_if_small(at: Context, key: str, find: Callable[[], Tensor]) -> Tensor:
     """Sums of squares hardly differ from run to run, but keeping large ones costs memory."""
-    kept = at.node.notes.kept
-    found = kept[key] if key in kept else find()
-    if found.numel() <= max(2**14, max(view.numel for view in at.node.reads) // 8):
-        kept[key] = found
+    notes = at.node.notes
+    if key in notes.kept:
+        return notes.kept[key]
+    found = find()
+    if found.numel() <= max(notes.room, max(view.numel for view in at.node.reads) // 8):
+        notes.kept[key], notes.room = found, notes.room - found.numel()
     return found
 
 
@@ -101,25 +107,29 @@ def summed(at: Context, a: Arguments, out: Tensor) -> None:
     def find() -> Tensor:
         if node.name == "cumsum":
             return square(x).cumsum(axes[0])
-        finite = x.nan_to_num() if node.name == "nansum" else x if x.is_complex() else x.double()
+        finite = (
+            x.nan_to_num()
+            if node.name == "nansum"
+            else x
+            if x.is_complex()
+            else x.to(out.real.dtype)
+        )
         return torch.linalg.vector_norm(finite, dim=axes).square().reshape(out.shape) * weight
 
     if not at.negligible(n):
         terms = terms_of(at, n, rows=lambda: some_rows(x, axes).to(out.dtype))
-        add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
+        add_sum_error(at, out, terms, find, "wide")
     if node.narrow == node.wide:
         return
     if node.label.startswith("nll_loss") or node.name == "trace":
         # nll_loss adds in the narrow format: short runs, then runs of those, and so on.
         longest = n if node.name == "trace" else min(n, CASCADE_RUN) + n // CASCADE_RUN**2
         terms = terms_of(at, longest, accum=node.narrow)
-        add_sum_error(at, out, terms, kept_if_small(at, "squares", find))
+        add_sum_error(at, out, terms, find, "narrow")
     elif out.numel() == 1 and n > GRAIN_SIZE and node.name == "sum":
         # Each thread's partial sum is rounded; two threads are the worst case.
         variance = node.narrow.unit_roundoff**2 / 3
-        add_sum_error(
-            at, out, SumTerms(variance / 2, variance, 0), kept_if_small(at, "squares", find)
-        )
+        add_sum_error(at, out, SumTerms(variance / 2, variance, 0), find, "narrow")
 
 
 def multiplied(at: Context, a: Arguments, out: Tensor) -> None:
@@ -146,7 +156,7 @@ def _product(
     if bias is not None:
         bias = bias.nan_to_num(0, 0, 0)
         out -= bias
-    stored = node.reads[0].format
+    stored = node.operands or node.reads[0].format
     if not at.negligible(n):
         cut = maybe_tf32 and stored == fp32 and has_tf32(node.kernel.hardware)
         terms = terms_of(at, n, operands=tf32 if cut else stored, rows=rows)
@@ -155,11 +165,11 @@ def _product(
             terms = terms._replace(
                 squares=terms.squares + tf32.eps**2 / 6, drift=terms.drift + tf32.eps
             )
-        add_sum_error(at, out, terms, kept_if_small(at, key, squares))
+        add_sum_error(at, out, terms, squares, key)
     if parts > 1 and node.narrow != node.wide and node.kernel.device.cpu:
         terms = terms_of(at, parts, accum=node.narrow)
         terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
-        add_sum_error(at, out, terms, kept_if_small(at, key, squares))
+        add_sum_error(at, out, terms, squares, f"{key} in parts")
     if bias is not None:
         # Some kernels round the product before they add the bias.
         at.noise.round(out, node.narrow)
@@ -169,11 +179,10 @@ def _product(
 def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
     first, second, added = MATRIX_PRODUCTS[at.node.name]
     left, right, bias = a[first], a[second], a[added] if added else None
-    n = left.shape[-1] * (len(left) if at.node.name == "addbmm" else 1)
+    n = left.shape[-1]
 
     def squares() -> Tensor:
-        each = square(left) @ square(right)
-        return (each.sum(0) if at.node.name == "addbmm" else each) * abs(a.get("alpha", 1)) ** 2
+        return square(left) @ square(right) * abs(a.get("alpha", 1)) ** 2
 
     def rows() -> Tensor:
         return some_rows(left, [-1])[:, None] * some_rows(right, [max(right.ndim - 2, 0)])
@@ -190,7 +199,7 @@ def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
         n,
         squares,
         bias=bias * a["beta"] if bias is not None and a["beta"] else None,
-        rows=None if at.node.name == "addbmm" else lambda: rows().flatten(0, 1)[::3],
+        rows=lambda: rows().flatten(0, 1)[::3],
         maybe_tf32=tf32_allowed,
     )
 
@@ -221,8 +230,10 @@ def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> No
     grad, weight = a["grad_output"], a["weight"]
     places = grad.numel() // grad.shape[1]
     lengths = (grad.shape[1] // a["groups"] * weight[0, 0].numel(), places, places)
-    # It also adds the weight's gradient over the batch, one sample at a time.
-    parts = (1 if a["transposed"] else _overlap(a), len(grad), len(grad) if a["transposed"] else 1)
+    # It also adds the weight's gradient over the batch, one sample at a time, and the
+    # bias's too in a transposed or dilated convolution.
+    by_sample = a["transposed"] or max(a["dilation"]) > 1
+    parts = (1 if a["transposed"] else _overlap(a), len(grad), len(grad) if by_sample else 1)
     for i, (out, n) in enumerate(zip(grads, lengths, strict=True)):
 
         def squares(i: int = i) -> Tensor:
@@ -236,14 +247,19 @@ def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> No
 
 def pooled(at: Context, a: Arguments, out: Tensor) -> None:
     x, node = a["self"], at.node
-    squares = node.op(**passed(node, a) | {"self": square(x)}).abs()
     window = a.get("kernel_size") or [x.numel() // max(out.numel(), 1) + 1]
     n = (
         math.prod(window)
         if len(window) > 1 or "kernel_size" not in a
         else window[0] ** int(node.name[-2])
     )
-    add_sum_error(at, out, terms_of(at, n), squares / n)
+    add_sum_error(
+        at,
+        out,
+        terms_of(at, n),
+        lambda: node.op(**passed(node, a) | {"self": square(x)}).abs() / n,
+        "pooled",
+    )
 
 
 def fourier(at: Context, a: Arguments, out: Tensor) -> None:

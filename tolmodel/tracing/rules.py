@@ -13,13 +13,20 @@ from torch._decomp import decomposition_table
 from tolmodel.describe import values
 from tolmodel.errors import UnknownOp
 from tolmodel.formats import Format, bf16, fp16, fp64
-from tolmodel.tracing import attention, layers, reductions, resampling, softmax, stand_ins
+from tolmodel.tracing import (
+    attention,
+    device_ops,
+    layers,
+    reductions,
+    resampling,
+    softmax,
+    stand_ins,
+)
 from tolmodel.tracing.graph import Node, Rule, defaults, format_of, leaves
 from tolmodel.tracing.noise import pieces
 
 aten = torch.ops.aten
 EXACT, ROUNDED = Rule("exact"), Rule("pointwise")
-PRODUCTS = (*reductions.MATRIX_PRODUCTS, "convolution", "convolution_backward")
 # These keep a Python number in float32, and its rounding is a relative error of their result.
 SCALING = ("mul", "div", "leaky_relu")
 
@@ -42,12 +49,14 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         _upsample_nearest_exact3d max_unpool2d max_unpool3d neg abs copysign relu hardtanh clamp
         clamp_min clamp_max maximum minimum fmax fmin amax amin aminmax nan_to_num fill zero zeros
         ones full eye scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full
-        _efficientzerotensor _local_scalar_dense _assert_async _assert_scalar
+        _new_zeros_with_same_feature_meta
+        _local_scalar_dense _assert_async _assert_scalar
         _assert_tensor_metadata _linalg_check_errors""",
         EXACT,
     ),
     **_each(
-        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+        """empty empty_like empty_strided empty_permuted new_empty new_empty_strided
+        _efficientzerotensor""",
         Rule("exact", compute=lambda at, _: at.zeros(at.node.results[0])),
     ),
     **_each(
@@ -75,6 +84,8 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         Rule("pointwise", jump="soft", decides="self"),
     ),
     **_each("add sub rsub mul reciprocal leaky_relu softshrink _prelu_kernel ldexp", ROUNDED),
+    # Its scale is rounded too.
+    "native_dropout_backward": Rule("pointwise", ulps=0.5),
     "div": Rule("pointwise", divisor="other"),
     # torch's CPU library (SLEEF) keeps these within 1 ULP. See `Hardware.function_ulps`.
     **_each(
@@ -148,9 +159,10 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     **dict.fromkeys(attention.OPS, Rule("mixing", compute=attention.forward, layer="attention")),
     **{f"{op}_backward": Rule("mixing", compute=attention.backward) for op in attention.OPS},
     **stand_ins.OPS,
+    **device_ops.OPS,
 }
 # Decomposed ops whose kernels keep float32 inside. Any other may round after each of its parts.
-_WIDE_INSIDE = ("_norm", "var", "std", "_scaled_mm")
+_WIDE_INSIDE = ("_norm", "var", "std", "_thnn_fused")
 _TESTS = _each(
     """eq ne lt le gt ge equal allclose any all nonzero count_nonzero signbit _is_all_true
     _is_any_true""",
@@ -205,8 +217,12 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
             return partial(stand_ins.one_by_one, op._schema.name.partition("_foreach_")[2])
         if arguments.get("dropout_p"):
             raise UnknownOp(f"{op} draws its dropout inside the kernel; use dropout_p=0")
+        if name in reductions.MATRIX_PRODUCTS and "out_dtype" in arguments:
+            return partial(device_ops.with_out_dtype, name)
         if name in _RULES and arguments.get("interpolation_mode") != resampling.NEAREST:
-            return _RULES[name]
+            rule: Any = _RULES[name]
+            writes = op._schema.is_mutable and name in stand_ins.OPS and "batch_norm" not in name
+            return partial(stand_ins.in_place, rule) if writes else rule
         tensors = list(leaves(list(arguments.values()), Tensor))
         if torch.Tag.pointwise not in op.tags and not any(format_of(x.dtype) for x in tensors):
             return EXACT
@@ -223,9 +239,17 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
     )
 
 
+def widens_operands(op: Any) -> bool:
+    """Whether the op's stand-in multiplies in float32 what the op multiplies as it is."""
+    name = name_of(op)
+    return name in device_ops.PRODUCTS or name in reductions.MATRIX_PRODUCTS
+
+
 def may_be_narrow(op: Any) -> bool:
     registered = op._schema.name in _REGISTERED
-    return not registered and not any(part in name_of(op) for part in _WIDE_INSIDE)
+    return not (registered or widens_operands(op)) and not any(
+        part in name_of(op) for part in _WIDE_INSIDE
+    )
 
 
 def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule:

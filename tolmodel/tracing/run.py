@@ -1,6 +1,7 @@
-"""One replay of the recorded ops in float64, with noise in place of each rounding."""
+"""One replay of the recorded ops in a wide format, with noise in place of each rounding."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,11 @@ class Run:
     work: torch.dtype = torch.float64
     decisions: Decisions = field(default_factory=dict)
     stalls: dict[str, None] = field(default_factory=dict)
+    # The labels of the ops that drew an error.
+    noisy: set[str] = field(default_factory=set)
+    # Whether it keeps the widened inputs for later runs, and what sees each op's tensors.
+    keeps: bool = True
+    watch: Callable[[Node, list[Any], list[Any]], None] | None = None
     _values: dict[Store, Tensor] = field(default_factory=dict)
     _unrounded: dict[Store, Tensor] = field(default_factory=dict)
     _place: int = 0
@@ -70,6 +76,7 @@ class Run:
         for view in node.writes:
             self._own(view)
         noise = self.noise if self.only is None or node.label in self.only else None
+        draws = noise.draws if noise else 0
         arguments = {name: self._argument(value) for name, value in node.arguments.items()}
         if "dtype" in defaults(node.op) and node.results[0] and node.results[0].format:
             arguments["dtype"] = self._argument(node.results[0].dtype)
@@ -84,9 +91,9 @@ class Run:
         if noise and rule.inner and node.writes:
             named = {key: mapped(value, Tensor, Tensor.clone) for key, value in named.items()}
         if noise and node.stays_wide:
-            arguments |= _rewritten(node, arguments, noise)
+            arguments |= _rewritten(node, arguments, noise, self.work)
         context = Context(node, noise, self.zeros, self.stalls)
-        result = rule.compute(context, named) if rule.compute else node.op(**arguments)
+        result = rule.compute(context, named) if rule.compute else self._call(node, arguments)
         found = list(result) if isinstance(result, list | tuple) else [result]
         found = [
             self._write(view, value) if view and value is not None else None
@@ -97,9 +104,23 @@ class Run:
         for place, value in enumerate(found):
             if value is not None:
                 self._finish(node, place, value, noise)
+        if noise and noise.draws > draws:
+            self.noisy.add(node.label)
+        if self.watch:
+            self.watch(node, list(arguments.values()), found)
         for store in node.frees:
             self._values.pop(store, None)
         return result if not any(node.results) else found
+
+    def _call(self, node: Node, arguments: dict[str, Any]) -> Any:
+        """A costly op on inputs that no error reaches gives the same result in every run."""
+        size, notes = sum(view.numel for view in node.results if view), node.notes
+        fixed = node.rule.kind == "mixing" and not (node.before.roundings or node.writes)
+        if not (self.noise and fixed and size <= notes.room):
+            return node.op(**arguments)
+        if notes.result is None or notes.result[0] != self.work:
+            notes.result = self.work, node.op(**arguments)
+        return mapped(notes.result[1], Tensor, Tensor.clone)
 
     def _finish(self, node: Node, place: int, value: Tensor, noise: Noise | None) -> None:
         view, fmt, rule = node.results[place], node.formats[place], node.rule
@@ -165,9 +186,14 @@ class Run:
     def _initial(self, store: Store) -> Tensor:
         if store.initial is None:
             return self._values.setdefault(store, self._blank(store))
-        if store.widened is None or store.widened.dtype != self._argument(store.dtype):
-            store.widened = self._widen(store.initial)
-        return store.widened
+        if store.widened is not None and store.widened.dtype == self._argument(store.dtype):
+            return store.widened
+        widened = self._widen(store.initial)
+        if self.keeps:
+            store.widened = widened
+        elif widened is not store.initial:
+            self._values[store] = widened
+        return widened
 
     def _own(self, view: View) -> None:
         """Before a write: the initial values serve every run, and `out=` may have grown a store."""
@@ -199,12 +225,14 @@ class Run:
         return target
 
 
-def _rewritten(node: Node, arguments: dict[str, Any], noise: Noise) -> dict[str, Tensor]:
+def _rewritten(
+    node: Node, arguments: dict[str, Any], noise: Noise, work: torch.dtype
+) -> dict[str, Tensor]:
     """The operand as it acts in x * (1 / y), or in exp2(x * log2(e)) off the CPU."""
     name = node.rule.divisor or (node.kernel.device.gpu and node.rule.exponent)
     if not name:
         return {}
-    x = arguments[name].double()
+    x = arguments[name].to(work)
     if node.rule.divisor:
         noise.round(moved := x.reciprocal(), node.wide)
         moved.reciprocal_()

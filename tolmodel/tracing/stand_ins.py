@@ -40,18 +40,19 @@ def _variance(x: Tensor, *args: Any, root: bool, mean: bool, **options: Any) -> 
     return (result, centre.to(x.dtype)) if mean else result
 
 
-def _scaled_mm(
-    a: Tensor,
-    b: Tensor,
-    left: Tensor,
-    right: Tensor,
-    bias: Any = None,
-    scale: Any = None,
-    out_dtype: Any = None,
-    fast: bool = False,
+def _addbmm(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """torch stores the sum after each batch."""
+    total = x.expand(left.shape[1], right.shape[2]) * beta if not len(left) else x
+    for i, (a, b) in enumerate(zip(left, right, strict=True)):
+        total = torch.addmm(total, a, b, beta=1 if i else beta, alpha=alpha)
+    return total
+
+
+def in_place(
+    stand_in: Callable[..., Tensor], *args: Any, out: Any = None, **options: Any
 ) -> Tensor:
-    result = a.float() @ b.float() * left * right
-    return (result if bias is None else result + bias).to(out_dtype or a.dtype)
+    result = stand_in(*args, **options)
+    return (args[0] if out is None else out.resize_(result.shape)).copy_(result)
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
@@ -173,11 +174,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "_cdist_backward": _cdist_backward,
     "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
     "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
-    "_scaled_mm": _scaled_mm,
+    "addbmm": _addbmm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
-    # torch decomposes the backward ops of these two.
-    **dict.fromkeys(("cudnn_batch_norm", "miopen_batch_norm"), aten.native_batch_norm),
 }
 # These are replaced above autograd, which then supplies their backward pass.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {

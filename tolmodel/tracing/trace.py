@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from tolmodel.describe.kernel import Kernel
+from tolmodel.tracing import memory
+from tolmodel.tracing.calls import Calls
 from tolmodel.tracing.graph import Node, annotate
+from tolmodel.tracing.guard import Guard
 from tolmodel.tracing.program import Key, Program
-from tolmodel.tracing.recorder import Calls, Recorder
+from tolmodel.tracing.recorder import Recorder
 from tolmodel.tracing.run import Run
 
 
@@ -16,12 +19,17 @@ class Trace:
     def __init__(self, program: Program, kernel: Kernel, *, fused: bool) -> None:
         self.program, self.kernel, self.fused = program, kernel, fused
         recorder = Recorder(kernel, fused)
-        self.results = program.run(None, Calls(recorder), recorder)
+        self.results = program.run(None, calls := Calls(recorder), recorder)
         self.views = {key: recorder.view(x) for key, x in self.results.tensors.items()}
         # What eager torch returned.
         self.eager = {key: recorder.current(x) for key, x in self.results.tensors.items()}
+        if calls.replaced:
+            # That run had stand-ins for some of torch's own kernels.
+            real = program.run(None, guard := Guard()).tensors
+            self.eager |= {key: guard.current(x) for key, x in real.items() if key in self.eager}
         self.recorded, self.branches = recorder.nodes, recorder.branches
         self.nodes = annotate(recorder.nodes, list(self.views.values()))
+        memory.check_replay(self.nodes, list(self.views.values()))
 
     def replay(self, run: Run) -> dict[Key, Tensor]:
         """Each float output before its last rounding."""
@@ -42,14 +50,20 @@ class Trace:
             if twin and twin.op is node.op and _shapes(twin) == _shapes(node):
                 node.notes.last, node.notes.reused = twin.notes.last, twin.notes.reused
                 node.notes.averaged, node.notes.kept = twin.notes.averaged, twin.notes.kept
-                node.notes.kept.pop("scalars", None)
+                # These hold values, which Python may now have chosen otherwise.
+                for name in [x for x in node.notes.kept if x.startswith(("scalars", "weights "))]:
+                    del node.notes.kept[name]
             else:
                 earlier = iter(())
             simulated = run.step(node)
             if not any(node.results):
                 return simulated
             for real, value in zip(tensors, simulated, strict=False):
-                if real is not None and value is not None and not real.is_floating_point():
+                if (
+                    real is not None
+                    and value is not None
+                    and not (real.is_floating_point() or real._is_zerotensor())
+                ):
                     real.copy_(value)
             return result
 

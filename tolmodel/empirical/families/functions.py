@@ -63,6 +63,10 @@ class Function(Family):
     def _replayed(self, work: torch.dtype) -> Array:
         return as_float64(self._trace.replay(Run(work=work))[self.problem["key"]]).ravel()
 
+    @property
+    def outputs(self) -> int:
+        return self.problem.numel
+
     def values(self, elements: int) -> int:
         return elements
 

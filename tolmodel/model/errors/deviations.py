@@ -65,23 +65,27 @@ def _pieces(exact: Array, deviation: Array) -> Iterator[tuple[Any, Any]]:
         size = np.abs(exact[start : start + _PIECE])
         size[size == np.inf] = 0
         level = np.log2(deviation[start : start + _PIECE] + 1e-300) * _PER_BINADE
-        yield size.view(np.int64) >> _ROW_SHIFT, np.rint(level).astype(np.int64)
+        yield (size.view(np.int64) >> _ROW_SHIFT).astype(np.int16), np.rint(level).astype(np.int16)
 
 
 def _histogram(exact: Array, deviation: Array) -> tuple[Array, Any, Array]:
-    lowest = -(2**20)
-    tops = np.full(1 << (63 - _ROW_SHIFT), lowest)
-    for key, level in _pieces(exact, deviation):
+    lowest = -(2**14)
+    tops = np.full(1 << (63 - _ROW_SHIFT), lowest, np.int16)
+    pieces = list(_pieces(exact, deviation))
+    for key, level in pieces:
         np.maximum.at(tops, key, level)
     keys = np.flatnonzero(tops > lowest)
     row_of = np.zeros(len(tops), np.int64)
     merged = max(len(keys) - _ROWS, 0)
     row_of[keys[merged:]] = np.arange(len(keys) - merged)
-    top, value = tops[keys[merged:]], (keys[merged:] << _ROW_SHIFT).view(np.float64)
+    top, value = (
+        tops[keys[merged:]].astype(np.int64),
+        (keys[merged:] << _ROW_SHIFT).view(np.float64),
+    )
     if merged:
         top[0], value[0] = tops[keys[: merged + 1]].max(), 0.0
     counts = np.zeros(len(top) * _LEVELS)
-    for key, level in _pieces(exact, deviation):
+    for key, level in pieces:
         row = row_of[key]
         cell = row * _LEVELS + np.minimum(top[row] - level, _LEVELS - 1)
         counts += np.bincount(cell, minlength=len(counts))
@@ -145,3 +149,16 @@ def independent_elements(errors: Array, numel: int) -> float:
         runs * (runs - 1)
     )
     return 1 / max(square - 1 / count + 1 / numel, 1 / numel)
+
+
+def measured_freedom(errors: Array) -> int:
+    """The degrees of freedom of each column's mean square, if all columns are distributed alike.
+
+    Over n runs, the mean fourth power of normal errors is 3n / (n + 2) times their squared mean
+    square, and they have n degrees. The degrees grow as that ratio falls toward 1. Errors that
+    are sums of random signs have at least n.
+    """
+    errors = errors[:, errors.any(axis=0)]
+    runs, squares = len(errors), np.square(errors / np.abs(errors).max(axis=0))
+    ratio = np.mean(np.square(squares).mean(axis=0) / squares.mean(axis=0) ** 2)
+    return int(runs * max((3 * runs / (runs + 2) - 1) / max(ratio - 1, 1e-6), 1))

@@ -1,0 +1,78 @@
+"""Watches torch's Python calls, for work that leaves torch or the thread and so is not recorded."""
+
+import gc
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from tolmodel.tracing import stand_ins
+from tolmodel.tracing.graph import leaves
+from tolmodel.tracing.guard import storage_of
+from tolmodel.tracing.program import LAZY
+from tolmodel.tracing.recorder import UNFOLLOWED, Recorder
+
+_EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_TENSOR: Any = Tensor
+_SETTERS = (_TENSOR.data.__set__, _TENSOR.requires_grad.__set__, Tensor.requires_grad_)
+
+
+class Calls(TorchFunctionMode):
+    """Also replaces a few torch functions; `replaced` says whether it did."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self.replaced = recorder, False
+        self._known: set[StorageWeakRef] = set()
+        # Tensors that no call on this thread returned: constants, unless they are new.
+        self._unexplained: list[Tensor] = []
+
+    def __enter__(self) -> "Calls":
+        gc.freeze()  # The collector now lists only the objects that are made from here on.
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        new = set(map(id, gc.get_objects())) if self._unexplained else set()
+        gc.unfreeze()
+        if not error[0] and any(id(x) in new for x in self._unexplained):
+            raise ValueError(
+                "fn uses a tensor that was computed on another thread, or outside torch and "
+                f"brought back, as through DLPack. {UNFOLLOWED}"
+            )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, recorder = kwargs or {}, self._recorder
+        self._unexplained += self._first_seen([args, list(kwargs.values())])
+        if func in _SETTERS:
+            recorder.restore_later(args[0])
+        if func in _EXPORTS or func is Tensor.tolist:
+            store, floats = recorder.stores.get(storage_of(args[0])), args[0].is_floating_point()
+            rounded = bool(store and store.history.roundings)
+            if floats and (rounded or func in _EXPORTS):
+                raise ValueError(f"fn calls {func.__name__}() on a tensor. {UNFOLLOWED}")
+            recorder.branches |= rounded
+            recorder.listed |= floats
+        self.replaced |= func in stand_ins.FUNCTIONS
+        result = stand_ins.FUNCTIONS.get(func, func)(*args, **kwargs)
+        self._first_seen(result)
+        return result
+
+    def _first_seen(self, value: Any) -> list[Tensor]:
+        found = []
+        for x in leaves(value, Tensor):
+            if _has_floats(x) and (key := storage_of(x)) not in self._known:
+                self._known.add(key)
+                found += [x] * (
+                    key not in self._recorder.stores and not isinstance(x, torch.nn.Parameter)
+                )
+        return found
+
+
+def _has_floats(x: Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(x):
+        raise ValueError(LAZY)
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return not wrapped and x.is_floating_point() and torch._C._has_storage(x)
