@@ -8,8 +8,6 @@ import torch.nn.functional as F
 from benchmarks.function_cases import CASES, draw
 from benchmarks.functions import used
 from tolmodel import recommend_for
-from tolmodel.describe.kernel import build_kernel
-from tolmodel.formats import fp32
 from tolmodel.model.errors.deviations import measured_freedom
 from tolmodel.tracing import simulation
 from tolmodel.tracing.program import Program
@@ -17,7 +15,7 @@ from tolmodel.tracing.trace import Trace
 
 
 def deviations(fn, args):
-    trace = Trace(Program.of(fn, args, {}, False, None), build_kernel(fp32, {}, {}), fused=False)
+    trace = Trace(Program.of(fn, args, {}, False, None), {}, fused=False)
     return simulation.simulate(trace, runs=24).outputs["output", 0].deviation
 
 

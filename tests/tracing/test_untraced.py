@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from benchmarks.functions import used
 from tolmodel import recommend_for
 from tolmodel.tracing import memory
+from tolmodel.tracing.program import Program
+from tolmodel.tracing.trace import Trace
 
 bf16 = torch.bfloat16
 
@@ -62,14 +64,9 @@ def test_case_14_the_real_addbmm_passes(fn):
 
 
 def test_the_eager_run_is_the_real_one_where_a_stand_in_is_traced():
-    from tolmodel.describe.kernel import build_kernel
-    from tolmodel.formats import fp32
-    from tolmodel.tracing.program import Program
-    from tolmodel.tracing.trace import Trace
-
     args = torch.randn(8, 16), torch.randn(8, 16), torch.randn(4, 16, 16)
     program = Program.of(F.bilinear, args, {}, False, None)
-    [eager] = Trace(program, build_kernel(fp32, {}, {}), fused=False).eager.values()
+    [eager] = Trace(program, {}, fused=False).eager.values()
     assert torch.equal(eager, F.bilinear(*args))
 
 

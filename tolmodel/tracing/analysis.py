@@ -243,6 +243,7 @@ def _assumptions(problem: Problem, one: Evidence) -> tuple[str, ...]:
         if problem["fused"]
         else "fused=False: the kernel may round after each op, as eager torch does, or after fewer",
         f"hardware={problem.kernel.hardware}: sums and products may add in any order on it",
+        *problem["products"],
         "The tail beyond the simulated runs is assumed: each element's error is normal, with a "
         "deviation known only as well as the runs tell it (Student's t)",
     ]

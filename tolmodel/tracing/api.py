@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe import values
-from tolmodel.describe.kernel import as_hardware, as_reference
+from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, as_reference
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
 from tolmodel.errors import ToleranceWarning, require_torch
 
@@ -20,7 +20,11 @@ def recommend_for(
     fused: bool = False,
     gradients: bool = False,
     grad_outputs: Any = None,
-    hardware: str = "any",
+    hardware: object = "any",
+    library: object = "torch",
+    input_precision: object = None,
+    input_rounding: str | None = None,
+    fast_accum: bool | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """A `Tolerance` for each output of any torch function, in the outputs' own structure.
@@ -41,7 +45,12 @@ def recommend_for(
             parameters by name. If some arguments require a gradient, only those get one.
         grad_outputs: The gradient that arrives at each output: standard normal by default, and 1
             for a scalar. The result's `.grad_outputs` holds those used.
-        hardware: "cpu", "a100", "h100", ... or "any", for the sums and products inside.
+        hardware: "any", "cpu", a card, an architecture or a `torch.device`, as for `recommend`.
+        library: "torch", "jax", "numpy" or "triton": whose ops, with their defaults, must pass.
+        input_precision: "tf32", "bf16" or "ieee": what float32 products cut their operands to. By
+            default, what `library` does on `hardware`; for torch, its flags as each op runs.
+        input_rounding: "nearest" or "truncate", for that cut. By default both are covered.
+        fast_accum: Whether fp8 products keep a narrow running sum. By default, as `fn` asks.
 
     Raises:
         NotImplementedError: The rounding of an op is not known; see `register_rule`.
@@ -52,13 +61,22 @@ def recommend_for(
         raise TypeError(f"fn must be a torch function or module; got {fn!r:.60}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of fn's keyword arguments; got {kwargs!r:.60}")
-    options = {
+    options: dict[str, Any] = {
         "fused": values.flag(fused, "fused"),
         "gradients": values.flag(gradients, "gradients") or grad_outputs is not None,
-        "hardware": as_hardware(hardware, "hardware"),
         "reference": as_reference(reference, "reference"),
         "flake_rate": values.flake_rate(flake_rate),
     }
+    platform = {
+        "hardware": hardware,
+        "library": library,
+        "input_precision": input_precision,
+        "input_rounding": input_rounding,
+        "fast_accum": fast_accum,
+    }
+    for name, value in platform.items():
+        if value is not None or name == "hardware":
+            options[name] = PRODUCT_ARGUMENTS[name](value, name)
     if isinstance(options["reference"], dict) or options["reference"] == "unquantized":
         raise ValueError(
             f"reference must be 'kernel', 'exact', 'rounded' or a dtype here; got {reference!r:.60}"

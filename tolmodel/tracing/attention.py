@@ -7,9 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tolmodel.formats import fp16
 from tolmodel.platforms.intermediates import KEY_BLOCK, QUERY_BLOCKS, WEIGHTS
 from tolmodel.tracing.context import Arguments, Context
-from tolmodel.tracing.reductions import add_sum_error, kept_if_small, terms_of
+from tolmodel.tracing.products import as_read, product_terms
+from tolmodel.tracing.reductions import add_sum_error, kept_if_small
 
 OPS = (
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -77,6 +79,7 @@ def _blocks(at: Context, a: Arguments) -> Iterator[tuple[slice, slice, Tensor]]:
         find = partial(_weights, at, a, rows, key[..., keys, :])
         # No error reaches the weights of exact 16-bit inputs.
         fixed = at.noise and node.narrow != node.wide and not node.before.roundings
+        fixed = fixed and fp16 not in node.kernel.device.flushes
         name = f"weights {start} {key.dtype}"
         yield rows, keys, kept_if_small(at, name, find).clone() if fixed else find()
 
@@ -102,9 +105,11 @@ def _weights(at: Context, a: Arguments, rows: slice, key: Tensor) -> Tensor:
 
 def _product(at: Context, left: Tensor, right: Tensor, name: str) -> Tensor:
     """In 16 bits, the rounded weights dwarf the errors of the float32 sums."""
-    out = left @ right
-    if at.noise and at.node.narrow == at.node.wide:
-        terms = terms_of(at, left.shape[-1], operands=at.node.reads[0].format)
+    if not at.noise:
+        return left @ right
+    out = as_read(at, left, f"left {name}") @ as_read(at, right, f"right {name}")
+    if at.node.narrow == at.node.wide:
+        terms = product_terms(at, left.shape[-1])
         add_sum_error(at, out, terms, lambda: left.square() @ right.square(), name)
     return out
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tolmodel.formats import fp32
 from tolmodel.tracing.graph import Node, View
 from tolmodel.tracing.noise import unit
 
@@ -31,8 +32,9 @@ class Context:
 
     @property
     def one_function(self) -> float:
-        """The same for exp, log and their like. An ULP is at most 2u of the value."""
-        return 2 * self.node.kernel.device.function_ulps * self.one_rounding
+        """The same for exp, log and their like. An ULP is at most 2u; 16 bits only round."""
+        ulps = self.node.kernel.device.function_ulps
+        return self.one_rounding * (2 * ulps if self.node.wide.holds(fp32) else 1)
 
     def negligible(self, terms: int = 1) -> bool:
         """Whether the inputs' 16-bit errors dwarf those of a float32 sum of so many terms."""

@@ -31,7 +31,7 @@ class Rule:
     exponent, divisor: the argument that a kernel may multiply by log2(e), or invert, first.
     jump: its result, or that of the argument `decides`, is discontinuous. A "hard" one is
         meant to be, while a "soft" one, such as a comparison, often selects between equal values.
-    layer: its name in the table of narrow intermediates.
+    layer: its name in the platform's tables. factors: the arguments that a matrix unit reads.
     """
 
     kind: Literal["exact", "pointwise", "mixing", "random"]
@@ -44,6 +44,7 @@ class Rule:
     jump: Literal["hard", "soft"] | None = None
     decides: str | None = None
     layer: str = ""
+    factors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, fp32
 from tolmodel.model.fit import fit
 from tolmodel.ops.base import NOTHING_TO_COMPARE
+from tolmodel.platforms.hardware import has_tf32, tensor_cores
 from tolmodel.report.functions import Gradients, WithGradients
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.tracing.analysis import jump_warning, solve
 from tolmodel.tracing.graph import View, widened
+from tolmodel.tracing.products import cut_to
 from tolmodel.tracing.program import Key, Program
 from tolmodel.tracing.simulation import simulate
 from tolmodel.tracing.trace import Trace
@@ -25,15 +27,17 @@ def recommend(
     program: Program, options: Mapping[str, Any], stated: Mapping[str, Any]
 ) -> tuple[Any, list[str]]:
     """The tolerances in the outputs' structure, and their warnings. `stated` omits the defaults."""
-    trace = Trace(program, build_kernel(fp32, options, {}), fused=options["fused"])
+    trace = Trace(program, options, fused=options["fused"])
     results = trace.results
     if not trace.views and not results.has_tensor:
         raise TypeError("fn must return tensors: one, or tuples, lists and dicts of them")
     if program.gradients:
         program = replace(program, grad_outputs=results.grad_outputs)
         trace.program = program
+    products = _products(trace)
     problems = {
-        key: _problem(trace, key, view, options, stated) for key, view in trace.views.items()
+        key: _problem(trace, key, view, options, stated, products)
+        for key, view in trace.views.items()
     }
     simulation = simulate(trace)
     found: dict[Key | None, Tolerance] = {}
@@ -81,8 +85,38 @@ def recommend(
     return answer, list(dict.fromkeys(warnings))
 
 
+def _products(trace: Trace) -> tuple[str, ...]:
+    """What each kind of float32 or fp8 product was taken to be, and what to state otherwise."""
+    found = []
+    for node in trace.nodes:
+        if not (node.rule.factors or node.rule.layer == "attention"):
+            continue
+        kernel, fmt = node.kernel, node.operands or node.reads[0].format
+        if cut := cut_to(node):
+            found.append(f"The float32 operands of {node.label} may be cut to {cut}")
+        elif fmt == fp32 and has_tf32(kernel.hardware) and "input_precision" not in trace.platform:
+            found.append(
+                "A float32 product keeps its operands whole. If the kernel runs it as "
+                "TF32, as JAX and Triton do on a GPU, state input_precision='tf32'"
+            )
+        elif (
+            fmt
+            and not kernel.fast_accum
+            and any(x.stored != fp32 for x in tensor_cores(kernel.hardware, fmt))
+        ):
+            found.append(
+                "fp8 fast accumulation is off. If the kernel uses it, state fast_accum=True"
+            )
+    return tuple(dict.fromkeys(found))
+
+
 def _problem(
-    trace: Trace, key: Key, view: View, options: Mapping[str, Any], stated: Mapping[str, Any]
+    trace: Trace,
+    key: Key,
+    view: View,
+    options: Mapping[str, Any],
+    stated: Mapping[str, Any],
+    products: tuple[str, ...],
 ) -> Problem:
     program, out, reference = trace.program, view.format, options["reference"]
     assert out is not None
@@ -112,6 +146,7 @@ def _problem(
             ("key", key),
             ("fused", options["fused"]),
             ("covers_eager", wide or not options["fused"]),
+            ("products", products),
         ),
         numel=view.numel,
         flake_rate=options["flake_rate"],

@@ -1,7 +1,7 @@
 """Runs the caller's code as eager torch would, and writes down its aten ops."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Format, bf16, fp16, fp32
 from tolmodel.platforms.intermediates import (
     DIFFERENCES,
     EXPONENTIALS,
+    LOGARITHM,
     PRODUCTS,
+    TOTAL,
     WEIGHTS,
     stored_narrow,
 )
-from tolmodel.tracing import device_ops, memory, rules
+from tolmodel.platforms.libraries import narrow_sum
+from tolmodel.tracing import device_ops, memory, rules, settings
 from tolmodel.tracing.context import SHORT
 from tolmodel.tracing.graph import (
     History,
@@ -45,10 +47,10 @@ class Recorder(Guard):
     """With `follower`, each node is simulated at once, and the code follows the simulation."""
 
     def __init__(
-        self, kernel: Kernel, fused: bool, follower: Callable[..., Any] | None = None
+        self, platform: Mapping[str, Any], fused: bool, follower: Callable[..., Any] | None = None
     ) -> None:
         super().__init__()
-        self.kernel, self.fused, self.follower = kernel, fused, follower
+        self.platform, self.fused, self.follower = platform, fused, follower
         self.nodes: list[Node] = []
         self.stores: dict[StorageWeakRef, Store] = {}
         # Whether a rounded value reaches Python or a shape, so that the ops may differ by run.
@@ -182,14 +184,16 @@ class Recorder(Guard):
                 formats[place] = None
             elif fmt.precision >= bf16.precision:
                 formats[place] = widened(fmt) if self.fused else stored or fmt
+        operands, fast = self._product
+        multiplied = operands or (reads[0].format if reads else None)
+        kernel = settings.kernel_of(self.platform, rule.layer, multiplied)
+        if fast and "fast_accum" not in self.platform:
+            kernel = replace(kernel, fast_accum=True)
         views = reads, writes, results
-        node = Node(op, name, label, rule, arguments, *views, formats, narrow, before, self.kernel)
-        node.operands, fast = self._product
-        if fast:
-            node.kernel = replace(node.kernel, fast_accum=True)
-        if rule.layer and narrow != node.wide:
-            last_axis = given.get("dim") in (-1, len(reads[0].shape) - 1)
-            node.stored = stored_narrow("torch", rule.layer, self.kernel.device, last_axis)
+        node = Node(op, name, label, rule, arguments, *views, formats, narrow, before, kernel)
+        node.operands = operands
+        if narrow != node.wide:
+            _narrow_inside(node)
         if rule.jump == "soft" and not before.roundings and not rules.inexact_scalars(node):
             node.rule = replace(rule, jump=None, decides=None)
         self._trace_history(node)
@@ -225,6 +229,20 @@ class Recorder(Guard):
             elif rule.jump and (len(node.results) == 1 or not view.format or fmt):
                 history += History(jumps=frozenset([(node.label, rule.jump)]))
             view.store.history = history
+
+
+def _narrow_inside(node: Node) -> None:
+    """Note what a 16-bit op rounds on the way. Eager torch is covered whatever the library."""
+    rule, kernel = node.rule, node.kernel
+    if rule.layer:
+        last_axis = node.arguments.get("dim") in (-1, len(node.reads[0].shape) - 1)
+        node.stored = stored_narrow("torch", rule.layer, kernel.device, last_axis)
+    if narrow_sum(kernel.library, kernel.hardware, rule.layer, node.narrow):
+        node.stored = DIFFERENCES, EXPONENTIALS, TOTAL, LOGARITHM
+    # A library that builds its softmax from 16-bit steps builds its activations so too.
+    compound = rule.kind == "pointwise" and rule.ulps and (rule.inner or rule.ulps > 1)
+    if compound and narrow_sum(kernel.library, kernel.hardware, "softmax", node.narrow):
+        node.rule, node.wide = replace(rule, ulps=0, steps=3, exponent=None), node.narrow
 
 
 def _stores_only(node: Node) -> bool:

@@ -1,32 +1,23 @@
-"""The errors that sums and products make inside, before their last rounding."""
+"""The errors that sums make inside, before their last rounding."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tolmodel.formats import Format, fp32, tf32
+from tolmodel.describe.orders import Blocked, Order
+from tolmodel.formats import Format
 from tolmodel.model.sums.closed_form import SumTerms, adjusted, sum_terms
-from tolmodel.platforms.hardware import has_tf32
-from tolmodel.platforms.libraries import CASCADE_RUN, GRAIN_SIZE, TF32_BY_DEFAULT
+from tolmodel.platforms import libraries
+from tolmodel.platforms.libraries import CASCADE_RUN, GRAIN_SIZE
 from tolmodel.tracing.context import Arguments, Context
 from tolmodel.tracing.graph import Node
 from tolmodel.tracing.noise import gain, pieces, unit
 
-# Each product's factors, and what is added to it.
-MATRIX_PRODUCTS = {
-    "mm": ("self", "mat2", None),
-    "bmm": ("self", "mat2", None),
-    "mv": ("self", "vec", None),
-    "dot": ("self", "tensor", None),
-    "vdot": ("self", "other", None),
-    "addmm": ("mat1", "mat2", "self"),
-    "addmv": ("mat", "vec", "self"),
-    "baddbmm": ("batch1", "batch2", "self"),
-}
 # A few rows are read term by term, where they are long enough for their order to matter.
 _ROWS, _LONG = 4, 128
 
@@ -37,12 +28,15 @@ def terms_of(
     *,
     operands: Format | None = None,
     accum: Format | None = None,
+    order: Order = "any",
     rows: Callable[[], Tensor] | None = None,
 ) -> SumTerms:
     """The formula for this node's sums of n terms. `rows` gives a few of them, term by term."""
-    accum, key = accum or at.node.wide, f"terms {n} {accum} {operands}"
+    accum, key = accum or at.node.wide, f"terms {n} {accum} {operands} {order}"
     if key not in (kept := at.node.notes.kept):
-        kernel = replace(at.node.kernel, out_dtype=accum, accum_dtype=accum, reduce_dtype=accum)
+        kernel = replace(
+            at.node.kernel, out_dtype=accum, accum_dtype=accum, reduce_dtype=accum, order=order
+        )
         terms = sum_terms(kernel, n, operands, tail=not at.node.notes.averaged)
         if rows and n >= _LONG and (sample := rows()).numel():
             terms = adjusted(terms, kernel, operands, sample.real.double().cpu().numpy())
@@ -94,7 +88,21 @@ def some_rows(x: Tensor, axes: list[int]) -> Tensor:
     return torch.stack([x[np.unravel_index(i, outer)].reshape(-1) for i in places])
 
 
+def narrow_order(node: Node, op: str, axes: list[int]) -> Order | None:
+    """The order in which the library's op adds in 16 bits, if it does."""
+    library, x = node.kernel.library, node.reads[0]
+    order: Any = libraries.narrow_sum(library, node.kernel.hardware, op, node.narrow)
+    last = axes in ([-1], [len(x.shape) - 1])
+    if last and x.stride[-1] == 1 and libraries.adds_wide_along_rows(library, op, node.narrow):
+        return None
+    if order == "scan":
+        run = libraries.gpu_scan_run(x.numel // x.shape[-1], x.shape[-1]) if last else 1
+        return Blocked(run) if run > 1 else "any"
+    return Blocked(libraries.JAX_SCAN_RUN, nested=True) if order == "nested" else order
+
+
 def summed(at: Context, a: Arguments, out: Tensor) -> None:
+    """The error of a sum in any order, and of the narrow partial sums that some kernels keep."""
     node = at.node
     x = a["self"].diagonal() if node.name == "trace" else a["self"]
     dim = a.get("dim")
@@ -121,7 +129,10 @@ def summed(at: Context, a: Arguments, out: Tensor) -> None:
         add_sum_error(at, out, terms, find, "wide")
     if node.narrow == node.wide:
         return
-    if node.label.startswith("nll_loss") or node.name == "trace":
+    if node.label == node.name and (order := narrow_order(node, node.name, axes)):
+        terms = terms_of(at, n, accum=node.narrow, order=order, rows=lambda: some_rows(x, axes))
+        add_sum_error(at, out, terms, find, "narrow")
+    elif node.label.startswith("nll_loss") or node.name == "trace":
         # nll_loss adds in the narrow format: short runs, then runs of those, and so on.
         longest = n if node.name == "trace" else min(n, CASCADE_RUN) + n // CASCADE_RUN**2
         terms = terms_of(at, longest, accum=node.narrow)
@@ -137,112 +148,6 @@ def multiplied(at: Context, a: Arguments, out: Tensor) -> None:
     x, fmt = a["self"], at.node.narrow
     n = x.numel() if a.get("dim") is None or not x.ndim else x.shape[a["dim"]]
     at.noise.add(out, lambda y: y.abs() * (unit(fmt) * math.sqrt(n / 3)))
-
-
-def _product(
-    at: Context,
-    out: Tensor,
-    n: int,
-    squares: Callable[[], Tensor],
-    *,
-    bias: Tensor | None = None,
-    rows: Callable[[], Tensor] | None = None,
-    maybe_tf32: bool = False,
-    key: str = "squares",
-    parts: int = 1,
-) -> None:
-    """`parts` partial sums may be stored, and then added, in the narrow format on a CPU."""
-    node = at.node
-    if bias is not None:
-        bias = bias.nan_to_num(0, 0, 0)
-        out -= bias
-    stored = node.operands or node.reads[0].format
-    if not at.negligible(n):
-        cut = maybe_tf32 and stored == fp32 and has_tf32(node.kernel.hardware)
-        terms = terms_of(at, n, operands=tf32 if cut else stored, rows=rows)
-        if cut:
-            # Each factor moves by up to an ULP of TF32; truncated, by half of one on average.
-            terms = terms._replace(
-                squares=terms.squares + tf32.eps**2 / 6, drift=terms.drift + tf32.eps
-            )
-        add_sum_error(at, out, terms, squares, key)
-    if parts > 1 and node.narrow != node.wide and node.kernel.device.cpu:
-        terms = terms_of(at, parts, accum=node.narrow)
-        terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
-        add_sum_error(at, out, terms, squares, f"{key} in parts")
-    if bias is not None:
-        # Some kernels round the product before they add the bias.
-        at.noise.round(out, node.narrow)
-        out += bias
-
-
-def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
-    first, second, added = MATRIX_PRODUCTS[at.node.name]
-    left, right, bias = a[first], a[second], a[added] if added else None
-    n = left.shape[-1]
-
-    def squares() -> Tensor:
-        return square(left) @ square(right) * abs(a.get("alpha", 1)) ** 2
-
-    def rows() -> Tensor:
-        return some_rows(left, [-1])[:, None] * some_rows(right, [max(right.ndim - 2, 0)])
-
-    if not out.numel() or not n:
-        return
-    # Each of torch's two switches refuses to be read once the other has been set.
-    matmul = torch.backends.cuda.matmul
-    newer = hasattr(torch.backends, "fp32_precision")
-    tf32_allowed = matmul.fp32_precision == "tf32" if newer else matmul.allow_tf32
-    _product(
-        at,
-        out,
-        n,
-        squares,
-        bias=bias * a["beta"] if bias is not None and a["beta"] else None,
-        rows=lambda: rows().flatten(0, 1)[::3],
-        maybe_tf32=tf32_allowed,
-    )
-
-
-def convolution(at: Context, a: Arguments, out: Tensor) -> None:
-    weight, bias = a["weight"], a["bias"]
-    n = weight[0].numel() * (len(weight) // a["groups"] / weight.shape[1] if a["transposed"] else 1)
-    _product(
-        at,
-        out,
-        max(round(n), 1),
-        lambda: at.node.op(
-            **a | {"input": square(a["input"]), "weight": square(weight), "bias": None}
-        ),
-        bias=None if bias is None else bias.view(-1, *[1] * (out.ndim - 2)),
-        maybe_tf32="conv" in TF32_BY_DEFAULT,
-        parts=_overlap(a) if a["transposed"] else 1,
-    )
-
-
-def _overlap(a: Arguments) -> int:
-    """Without oneDNN, torch adds the windows that cover an element one by one."""
-    sizes, strides = a["weight"].shape[2:], a["stride"]
-    return math.prod(-(-size // strides[i % len(strides)]) for i, size in enumerate(sizes))
-
-
-def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> None:
-    grad, weight = a["grad_output"], a["weight"]
-    places = grad.numel() // grad.shape[1]
-    lengths = (grad.shape[1] // a["groups"] * weight[0, 0].numel(), places, places)
-    # It also adds the weight's gradient over the batch, one sample at a time, and the
-    # bias's too in a transposed or dilated convolution.
-    by_sample = a["transposed"] or max(a["dilation"]) > 1
-    parts = (1 if a["transposed"] else _overlap(a), len(grad), len(grad) if by_sample else 1)
-    for i, (out, n) in enumerate(zip(grads, lengths, strict=True)):
-
-        def squares(i: int = i) -> Tensor:
-            squared = {name: square(a[name]) for name in ("grad_output", "input", "weight")}
-            return at.node.op(**a | squared | {"output_mask": [i == j for j in range(3)]})[i]
-
-        if out is not None and a["output_mask"][i]:
-            cut = i < 2 and "conv" in TF32_BY_DEFAULT
-            _product(at, out, n, squares, maybe_tf32=cut, key=f"squares {i}", parts=parts[i])
 
 
 def pooled(at: Context, a: Arguments, out: Tensor) -> None:

@@ -17,6 +17,7 @@ from tolmodel.tracing import (
     attention,
     device_ops,
     layers,
+    products,
     reductions,
     resampling,
     softmax,
@@ -118,9 +119,17 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     **_each("lgamma digamma", Rule("pointwise", partial(layers.cancelling, least=4.0), ulps=2)),
     **_each("sum mean nansum cumsum trace", Rule("mixing", reductions.summed)),
     **_each("prod cumprod", Rule("mixing", reductions.multiplied)),
-    **dict.fromkeys(reductions.MATRIX_PRODUCTS, Rule("mixing", reductions.matrix_product)),
-    "convolution": Rule("mixing", reductions.convolution),
-    "convolution_backward": Rule("mixing", reductions.convolution_backward),
+    **{
+        name: Rule("mixing", products.matrix_product, layer="matmul", factors=names[:2])
+        for name, names in products.MATRIX_PRODUCTS.items()
+    },
+    "convolution": Rule("mixing", products.convolution, layer="conv", factors=("input", "weight")),
+    "convolution_backward": Rule(
+        "mixing",
+        products.convolution_backward,
+        layer="conv",
+        factors=("grad_output", "input", "weight"),
+    ),
     **_each(
         "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
         Rule("mixing", reductions.pooled),
@@ -157,7 +166,10 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     "native_layer_norm": Rule("mixing", layers.layer_norm),
     "native_layer_norm_backward": Rule("mixing", layers.layer_norm_backward),
     **dict.fromkeys(attention.OPS, Rule("mixing", compute=attention.forward, layer="attention")),
-    **{f"{op}_backward": Rule("mixing", compute=attention.backward) for op in attention.OPS},
+    **{
+        f"{op}_backward": Rule("mixing", compute=attention.backward, layer="attention")
+        for op in attention.OPS
+    },
     **stand_ins.OPS,
     **device_ops.OPS,
 }
@@ -217,7 +229,7 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
             return partial(stand_ins.one_by_one, op._schema.name.partition("_foreach_")[2])
         if arguments.get("dropout_p"):
             raise UnknownOp(f"{op} draws its dropout inside the kernel; use dropout_p=0")
-        if name in reductions.MATRIX_PRODUCTS and "out_dtype" in arguments:
+        if name in products.MATRIX_PRODUCTS and "out_dtype" in arguments:
             return partial(device_ops.with_out_dtype, name)
         if name in _RULES and arguments.get("interpolation_mode") != resampling.NEAREST:
             rule: Any = _RULES[name]
@@ -242,7 +254,7 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
 def widens_operands(op: Any) -> bool:
     """Whether the op's stand-in multiplies in float32 what the op multiplies as it is."""
     name = name_of(op)
-    return name in device_ops.PRODUCTS or name in reductions.MATRIX_PRODUCTS
+    return name in device_ops.PRODUCTS or name in products.MATRIX_PRODUCTS
 
 
 def may_be_narrow(op: Any) -> bool:

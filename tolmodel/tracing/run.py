@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tolmodel.formats import bf16
 from tolmodel.platforms.intermediates import LOG2_E_ERROR
-from tolmodel.tracing import rules
+from tolmodel.tracing import products, rules
 from tolmodel.tracing.context import Context
 from tolmodel.tracing.graph import Node, Store, View, defaults, mapped
 from tolmodel.tracing.noise import Noise
@@ -93,7 +93,14 @@ class Run:
         if noise and node.stays_wide:
             arguments |= _rewritten(node, arguments, noise, self.work)
         context = Context(node, noise, self.zeros, self.stalls)
-        result = rule.compute(context, named) if rule.compute else self._call(node, arguments)
+        for name in rule.factors if noise else ():
+            arguments[name] = products.as_read(context, arguments[name], name)
+        if rule.compute:
+            result = rule.compute(context, named)
+        elif noise and noise.draws > draws:
+            result = node.op(**arguments)
+        else:
+            result = self._call(node, arguments)
         found = list(result) if isinstance(result, list | tuple) else [result]
         found = [
             self._write(view, value) if view and value is not None else None

@@ -1,10 +1,40 @@
-"""torch's precision flags, read at the moment that an op runs."""
+"""The platform as an op finds it: what the caller stated, and torch's flags at that moment."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from tolmodel.formats import Format, bf16, tf32
+from tolmodel.describe.kernel import Kernel, build_kernel
+from tolmodel.formats import Format, bf16, fp32, tf32
+from tolmodel.platforms.hardware import has_tf32
+
+ARGUMENTS = ("hardware", "library", "input_precision", "input_rounding", "fast_accum")
+
+
+def kernel_of(platform: Mapping[str, Any], op: str, operands: Format | None) -> Kernel:
+    """The description of one op. Its formats are filled in where its sums are modelled."""
+    kernel = _built(
+        tuple((x, platform[x]) for x in ARGUMENTS if x in platform), op, operands or fp32
+    )
+    flagged = kernel.library == "torch" and op in ("matmul", "conv") and operands == fp32
+    if not flagged or "input_precision" in platform:
+        return kernel
+    device = kernel.device
+    cuts = [
+        device.float32_as,
+        operand_format(op, "cpu") if device.cpu else None,
+        operand_format(op, "gpu") if has_tf32(kernel.hardware) else None,
+    ]
+    coarsest = min(filter(None, cuts), key=lambda fmt: fmt.precision, default=None)
+    return replace(kernel, default_precision=coarsest)
+
+
+@lru_cache(maxsize=256)
+def _built(stated: tuple[tuple[str, Any], ...], op: str, operands: Format) -> Kernel:
+    return build_kernel(operands, dict(stated), {}, op)
 
 
 def operand_format(op: str, device: str) -> Format | None:

@@ -19,6 +19,7 @@ from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS
 from tolmodel.tracing import settings
 from tolmodel.tracing.graph import History, Node, View, leaves
 from tolmodel.tracing.noise import FLOAT64_GAIN, Noise, pieces
+from tolmodel.tracing.products import cut_to
 from tolmodel.tracing.program import Key
 from tolmodel.tracing.run import Run, host
 from tolmodel.tracing.trace import Trace
@@ -182,7 +183,9 @@ class _Replays:
         if node.rule.kind != "mixing":
             return
         # A layer's inputs may hold a mask, which is never squared.
-        for x in leaves(results if node.rule.layer else [arguments, results], Tensor):
+        for x in leaves(
+            results if not node.rule.factors and node.rule.layer else [arguments, results], Tensor
+        ):
             if x.is_floating_point() and x.numel():
                 size = max(float(x.amax()), -float(x.amin()))
                 self._fits_float32 &= size == 0 or _SMALLEST < size < _LARGEST
@@ -207,7 +210,10 @@ class _Replays:
     def first_sample(self) -> bool:
         """Settle on the cheapest format that carries the errors. False if no op makes any."""
         ways = [(torch.float32, 1.0), (torch.float32, _AMPLIFIED)] * self._fits_float32
-        if all(x.before.unit <= fp32.unit_roundoff and not x.stored for x in self.trace.nodes):
+        if all(
+            x.before.unit <= fp32.unit_roundoff and not (x.stored or cut_to(x))
+            for x in self.trace.nodes
+        ):
             ways.reverse()
         for self.work, self.amplitude in [*ways, (torch.float64, 1.0)]:
             results = self.noisy(0)

@@ -8,7 +8,7 @@ from tolmodel.platforms import intermediates as values
 from tolmodel.platforms.libraries import GRAIN_SIZE
 from tolmodel.tracing.context import SHORT, Arguments, Context
 from tolmodel.tracing.noise import pieces
-from tolmodel.tracing.reductions import passed, row_error, some_rows, terms_of
+from tolmodel.tracing.reductions import narrow_order, passed, row_error, some_rows, terms_of
 
 
 def _axes(a: Arguments, x: Tensor) -> tuple[list[int], int]:
@@ -19,6 +19,7 @@ def _axes(a: Arguments, x: Tensor) -> tuple[list[int], int]:
 
 
 def forward(at: Context, a: Arguments) -> Tensor:
+    """Each step of exp(x - max) and its total, with the roundings that the library stores."""
     node, (axes, n) = at.node, _axes(a, a["self"])
     layer, narrow = node.rule.layer, node.narrow != node.wide
     # A 16-bit softmax dwarfs the small relative errors that float32 makes inside.
@@ -26,7 +27,11 @@ def forward(at: Context, a: Arguments) -> Tensor:
         return node.op(**passed(node, a))
     result = at.zeros(node.results[0])
     x, u, function = a["self"].to(result.dtype), at.one_rounding, at.one_function
-    terms = terms_of(at, n, rows=lambda: some_rows(x, axes).softmax(-1))
+    order = narrow_order(node, layer, axes)
+    accum = node.narrow if order else node.wide
+    terms = terms_of(
+        at, n, accum=accum, order=order or "any", rows=lambda: some_rows(x, axes).softmax(-1)
+    )
     # x - max is rounded. A GPU also rounds log2(e), and the product with it.
     lever = u * math.sqrt(1 + node.kernel.device.gpu * (1 + 3 * values.LOG2_E_ERROR**2))
     kept = [1 if i in axes and layer == "logsumexp" else size for i, size in enumerate(x.shape)]

@@ -1,11 +1,11 @@
 """A program recorded once, and replayed as often as needed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tolmodel.describe.kernel import Kernel
 from tolmodel.tracing import memory
 from tolmodel.tracing.calls import Calls
 from tolmodel.tracing.graph import Node, annotate
@@ -16,9 +16,9 @@ from tolmodel.tracing.run import Run
 
 
 class Trace:
-    def __init__(self, program: Program, kernel: Kernel, *, fused: bool) -> None:
-        self.program, self.kernel, self.fused = program, kernel, fused
-        recorder = Recorder(kernel, fused)
+    def __init__(self, program: Program, platform: Mapping[str, Any], *, fused: bool) -> None:
+        self.program, self.platform, self.fused = program, platform, fused
+        recorder = Recorder(platform, fused)
         self.results = program.run(None, calls := Calls(recorder), recorder)
         self.views = {key: recorder.view(x) for key, x in self.results.tensors.items()}
         # What eager torch returned.
@@ -67,7 +67,7 @@ class Trace:
                     real.copy_(value)
             return result
 
-        recorder = Recorder(self.kernel, self.fused, follow)
+        recorder = Recorder(self.platform, self.fused, follow)
         tensors = self.program.run(None, Calls(recorder), recorder).tensors
         with torch.no_grad():
             return run.outputs({key: recorder.view(x) for key, x in tensors.items()})

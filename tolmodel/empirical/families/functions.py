@@ -43,7 +43,7 @@ class Function(Family):
             "a copy.deepcopy of it instead, or call recommend_for again."
         )
         try:
-            trace = Trace(program, self.problem.kernel, fused=False)
+            trace = Trace(program, {}, fused=False)
         except RuntimeError as error:
             raise ValueError(
                 f"{program.name} ran for recommend_for, but now fails: {error}. {advice}"

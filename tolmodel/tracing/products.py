@@ -1,0 +1,196 @@
+"""Matrix products and convolutions, on the matrix units that `recommend` models."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tolmodel.formats import Format, bf16, fp32, tf32
+from tolmodel.model.errors.one_rounding import BINADE_MEAN
+from tolmodel.model.layers.attention import _TWO_TF32, splits_into_tf32
+from tolmodel.model.sums.closed_form import SumTerms
+from tolmodel.platforms.hardware import tensor_cores
+from tolmodel.tracing.context import Arguments, Context
+from tolmodel.tracing.graph import Node
+from tolmodel.tracing.reductions import add_sum_error, kept_if_small, some_rows, square, terms_of
+
+# Each product's factors, and what is added to it.
+MATRIX_PRODUCTS = {
+    "mm": ("self", "mat2", None),
+    "bmm": ("self", "mat2", None),
+    "mv": ("self", "vec", None),
+    "dot": ("self", "tensor", None),
+    "vdot": ("self", "other", None),
+    "addmm": ("mat1", "mat2", "self"),
+    "addmv": ("mat", "vec", "self"),
+    "baddbmm": ("batch1", "batch2", "self"),
+}
+# Truncation shrinks a value by 1 / (4 ln 2) of eps on average. About that mean it errs a little
+# more than rounding does: by this factor.
+_TRUNCATED = math.sqrt(4 - 12 / (4 * math.log(2)) ** 2 / BINADE_MEAN)
+# Flushing bf16 subnormals takes under 2^-26 of values this large.
+_FAR_FROM_SUBNORMAL = 2.0**-100
+
+# The product of the operands, after a function has been applied to each.
+Product = Callable[[Callable[[Tensor], Tensor]], Tensor]
+
+
+def _operands(node: Node) -> Format | None:
+    return node.operands or node.reads[0].format
+
+
+def _split(node: Node) -> bool:
+    return node.rule.layer == "attention" and splits_into_tf32(node.kernel, node.narrow, "flash")
+
+
+def cut_to(node: Node) -> Format | None:
+    """What this product may cut its float32 operands to."""
+    if not node.rule.layer or _operands(node) != fp32:
+        return None
+    return (
+        _TWO_TF32 if _split(node) else node.kernel.input_precision or node.kernel.default_precision
+    )
+
+
+def as_read(at: Context, x: Tensor, name: str) -> Tensor:
+    """A factor as the unit reads it: a copy that is cut or flushed, or else x itself."""
+    node, stored = at.node, _operands(at.node)
+    if cut := cut_to(node):
+        ulps = 1.0 if node.kernel.input_rounding == "nearest" else _TRUNCATED
+        at.noise.round(x := x.clone(), cut, ulps)
+    elif stored and stored in node.kernel.device.flushes:
+        if (key := f"flushes {name}") not in node.notes.kept:
+            small = x.numel() and some_rows(x, [-1]).abs().amax() < _FAR_FROM_SUBNORMAL
+            node.notes.kept[key] = stored != bf16 or bool(small)
+        if node.notes.kept[key]:
+            x = x + x * (x.abs() < stored.smallest_normal) * at.noise.bias()
+    return x
+
+
+def product_terms(at: Context, n: int, rows: Callable[[], Tensor] | None = None) -> SumTerms:
+    """The error of adding n products, and the shrinking of their truncated factors."""
+    node, cut = at.node, cut_to(at.node)
+    terms = terms_of(at, n, operands=_operands(node), rows=rows)
+    if not cut:
+        return terms
+    # Three TF32 products make three times the unit's steps.
+    unit, steps = (tf32, 3) if _split(node) else (cut, 1)
+    on_unit = [steps * x for x in terms_of(at, n, operands=unit, rows=rows)]
+    total, squares, drift = map(max, terms, on_unit)
+    return SumTerms(total, squares, drift + cut.eps * (node.kernel.input_rounding != "nearest"))
+
+
+def _add_subnormal_error(at: Context, out: Tensor, of: Product, fmt: Format, name: str) -> None:
+    """A subnormal factor counts as the least normal one, so its unit cuts products more coarsely.
+
+    Each cut is under a step of the largest product, and those of one sign add up.
+    """
+    node = at.node
+    cores = [x for x in tensor_cores(node.kernel.hardware, fmt) if x.design != "pairs"]
+
+    def deviation() -> Tensor:
+        plain = of(square)
+        extra = of(lambda x: square(x).clamp_min_(fmt.smallest_normal**2).mul_(x != 0)) - plain
+        share = max(x.width for x in cores) / 3 + (square(out) / plain).nan_to_num_(0, 0, 0) / 4
+        return (extra.clamp_min_(0) * share).sqrt_() * max(x.aligned.eps for x in cores)
+
+    if cores:
+        at.noise.add(out, kept_if_small(at, f"subnormal {name}", deviation))
+
+
+def _product(
+    at: Context,
+    out: Tensor,
+    n: int,
+    of: Product,
+    factors: list[Tensor],
+    *,
+    bias: Tensor | None = None,
+    rows: Callable[[], Tensor] | None = None,
+    name: str = "product",
+    parts: int = 1,
+) -> None:
+    """`parts` partial sums may be stored, and then added, in the narrow format on a CPU."""
+    node, fmt = at.node, _operands(at.node)
+    if bias is not None:
+        bias = bias.nan_to_num(0, 0, 0)
+        out -= bias
+    # A quantiser's errors are part of the function, and dwarf nothing.
+    quantized = fmt is not None and fmt.precision < bf16.precision
+    if quantized or cut_to(node) or not at.negligible(n):
+        terms = product_terms(at, n, rows) if factors else terms_of(at, n)
+        add_sum_error(at, out, terms, lambda: of(square), name)
+    if fmt and fmt.min_exponent > fp32.min_exponent and factors:
+        if "subnormal" not in node.notes.kept:
+            # Where a factor is mostly a few binades above them, they change nothing.
+            sizes = [float(torch.linalg.vector_norm(x)) / x.numel() ** 0.5 for x in factors]
+            node.notes.kept["subnormal"] = min(sizes) < 4 * fmt.smallest_normal
+        if node.notes.kept["subnormal"]:
+            _add_subnormal_error(at, out, of, fmt, name)
+    if parts > 1 and node.narrow != node.wide and node.kernel.device.cpu:
+        terms = terms_of(at, parts, accum=node.narrow)
+        terms = terms._replace(squares=terms.squares + node.narrow.unit_roundoff**2 / 3)
+        add_sum_error(at, out, terms, lambda: of(square), f"{name} in parts")
+    if bias is not None:
+        # Some kernels round the product before they add the bias.
+        at.noise.round(out, node.narrow)
+        out += bias
+
+
+def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
+    first, second, added = MATRIX_PRODUCTS[at.node.name]
+    left, right, scale = a[first], a[second], abs(a.get("alpha", 1)) ** 2
+
+    def rows() -> Tensor:
+        terms = some_rows(left, [-1])[:, None] * some_rows(right, [max(right.ndim - 2, 0)])
+        return terms.flatten(0, 1)[::3]
+
+    def of(each: Callable[[Tensor], Tensor]) -> Tensor:
+        return each(left) @ each(right) * scale
+
+    if out.numel() and (n := left.shape[-1]):
+        bias = a[added] * a["beta"] if added and a["beta"] else None
+        _product(at, out, n, of, [left, right], bias=bias, rows=rows)
+
+
+def convolution(at: Context, a: Arguments, out: Tensor) -> None:
+    x, weight, bias = a["input"], a["weight"], a["bias"]
+    n = weight[0].numel() * (len(weight) // a["groups"] / weight.shape[1] if a["transposed"] else 1)
+    if out.numel():
+        _product(
+            at,
+            out,
+            max(round(n), 1),
+            lambda each: at.node.op(**a | {"input": each(x), "weight": each(weight), "bias": None}),
+            [x, weight],
+            bias=None if bias is None else bias.view(-1, *[1] * (out.ndim - 2)),
+            parts=_overlap(a) if a["transposed"] else 1,
+        )
+
+
+def _overlap(a: Arguments) -> int:
+    """Without oneDNN, torch adds the windows that cover an element one by one."""
+    sizes, strides = a["weight"].shape[2:], a["stride"]
+    return math.prod(-(-size // strides[i % len(strides)]) for i, size in enumerate(sizes))
+
+
+def convolution_backward(at: Context, a: Arguments, *grads: Tensor | None) -> None:
+    grad, weight, names = a["grad_output"], a["weight"], at.node.rule.factors
+    places = grad.numel() // grad.shape[1]
+    lengths = (grad.shape[1] // a["groups"] * weight[0, 0].numel(), places, places)
+    # It also adds the weight's gradient over the batch, one sample at a time, and the bias's too
+    # in a transposed or dilated convolution.
+    by_sample = a["transposed"] or max(a["dilation"]) > 1
+    parts = (1 if a["transposed"] else _overlap(a), len(grad), len(grad) if by_sample else 1)
+    for i, (out, n) in enumerate(zip(grads, lengths, strict=True)):
+
+        def of(each: Callable[[Tensor], Tensor], i: int = i) -> Tensor:
+            mask = {"output_mask": [i == j for j in range(3)]}
+            return at.node.op(**a | {name: each(a[name]) for name in names} | mask)[i]
+
+        if out is not None and a["output_mask"][i] and grad.numel():
+            if i == 2:  # A plain sum, whose terms no unit has cut.
+                out.copy_(grad.sum([0, *range(2, grad.ndim)]))
+            factors = [a[name] for name in names] * (i < 2)
+            _product(at, out, n, of, factors, name=f"gradient {i}", parts=parts[i])
