@@ -52,3 +52,15 @@ def test_the_measured_freedom_is_that_of_the_kurtosis(sizes):
     errors = np.random.default_rng(0).choice([-1.0, 1.0], (8, 2048, len(sizes))) @ sizes
     kurtosis = np.mean(errors**4) / np.mean(errors**2) ** 2
     assert 0.6 < measured_freedom(errors) / (8 * 2 / (kurtosis - 1)) < 1.1
+
+
+def test_runs_in_step_give_what_they_do_apart(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64))
+    monkeypatch.setattr(simulation, "_LARGE_SECONDS", 0.0)
+    args, found = [torch.randn(4, 64).bfloat16()], []
+    for count in (1, 5):
+        monkeypatch.setattr(simulation, "_together", lambda trace, count=count: count)
+        found.append(deviations(model.bfloat16(), args))
+    # A product's last bits follow its shape, and the errors are a hash of those.
+    assert float(found[0].norm()) == pytest.approx(float(found[1].norm()), 0.1)
+    assert not torch.equal(found[1][:64], found[1][64:128])

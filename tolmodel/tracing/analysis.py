@@ -17,7 +17,8 @@ from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.fit import Fit, fit
 from tolmodel.model.numerics import power_below
 from tolmodel.model.output_faults import output_faults
-from tolmodel.tracing.simulation import Evidence, Simulation
+from tolmodel.tracing.evidence import Evidence
+from tolmodel.tracing.simulation import Simulation
 
 # Eager torch contradicts the simulation where chance would put it this far out so rarely.
 _SURPRISE = 1e-4

@@ -1,7 +1,7 @@
 """One replay of the recorded ops in a wide format, with noise in place of each rounding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,14 @@ from tolmodel.formats import bf16
 from tolmodel.platforms.intermediates import LOG2_E_ERROR
 from tolmodel.tracing import products, rules
 from tolmodel.tracing.context import Context
-from tolmodel.tracing.graph import Node, Store, View, defaults, mapped
+from tolmodel.tracing.graph import Node, Store, View, defaults, leaves, mapped
 from tolmodel.tracing.noise import Noise
 
 # Same-format sums tie often, which raises the variance from ULP^2 / 12 to at most ULP^2 / 8.
 _TIES = math.sqrt(12 / 8)
 # x * log2(e) errs by half an ULP, and by the constant's error, on either side.
 _EXP2_ULPS = 1 + 2 * LOG2_E_ERROR
+_LINEAR = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 Decisions = dict[tuple[Any, ...], Tensor]
 
@@ -67,11 +68,15 @@ class Run:
         self._values, self._unrounded = {}, {}
         return found
 
+    def is_constant(self, view: View) -> bool:
+        return view.store.initial is not None and view.store not in self._values
+
     def zeros(self, view: View | None) -> Tensor:
         assert view is not None
         return self.read(view, self._blank(view.store))
 
-    def step(self, node: Node) -> Any:
+    def step(self, node: Node, product: Tensor | None = None) -> Any:
+        """Replay one op. `product` is its result on these inputs, if that is known already."""
         self._place += 1
         for view in node.writes:
             self._own(view)
@@ -100,7 +105,7 @@ class Run:
         elif noise and noise.draws > draws:
             result = node.op(**arguments)
         else:
-            result = self._call(node, arguments)
+            result = self._call(node, arguments) if product is None else product
         found = list(result) if isinstance(result, list | tuple) else [result]
         found = [
             self._write(view, value) if view and value is not None else None
@@ -230,6 +235,21 @@ class Run:
         if target.data_ptr() != value.data_ptr() and target.numel():
             target.copy_(value)
         return target
+
+
+def step_together(runs: list[Run], node: Node) -> None:
+    """One op in several runs. A product with a constant reads that once for all of them."""
+    each: Sequence[Tensor | None] = [None] * len(runs)
+    if len(runs) > 1 and node.op in _LINEAR and node.before.roundings and not products.cut_to(node):
+        rows = node.rule.factors[0]
+        others = {name: x for name, x in node.arguments.items() if name != rows}
+        bias_fits = "self" not in others or len(others["self"].shape) < 2
+        if bias_fits and all(map(runs[0].is_constant, leaves(list(others.values()), View))):
+            stacked = torch.cat([run.read(node.arguments[rows]) for run in runs])
+            constants = {name: runs[0]._argument(x) for name, x in others.items()}
+            each = node.op(**constants, **{rows: stacked}).tensor_split(len(runs))
+    for run, product in zip(runs, each, strict=True):
+        run.step(node, product)
 
 
 def _rewritten(

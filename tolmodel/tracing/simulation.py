@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -12,13 +12,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tolmodel.errors import NoUsefulTolerance
-from tolmodel.formats import Array, fp32, fp64
+from tolmodel.formats import fp32
 from tolmodel.model.allowances import STRESS
-from tolmodel.model.errors.deviations import independent_elements, measured_freedom
-from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS
 from tolmodel.tracing import settings
-from tolmodel.tracing.graph import History, Node, View, leaves
-from tolmodel.tracing.noise import FLOAT64_GAIN, Noise, pieces
+from tolmodel.tracing.evidence import Evidence, evidence_of
+from tolmodel.tracing.graph import Node, leaves
+from tolmodel.tracing.noise import Noise
 from tolmodel.tracing.products import cut_to
 from tolmodel.tracing.program import Key
 from tolmodel.tracing.run import Run, host
@@ -31,8 +30,6 @@ _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 24, 128, 0.4
 # float32 if that carries them. It stops once its deviations are known as well as from the most
 # runs.
 _LARGE_SECONDS, _LARGE_RUNS = 0.01, range(4, 17)
-# Fewer elements than this do not show how well that is.
-_ENOUGH_ELEMENTS = 256
 _NODE_SECONDS, _MIXING_SECONDS, _VALUE_SECONDS, _PRODUCT_SECONDS = 7e-5, 2e-4, 6e-9, 6e-11
 # Each kind of op gets a run with its noise alone, up to this many kinds; fewer in a large function.
 _MOST_KINDS, _LARGE_KINDS = 12, 3
@@ -43,83 +40,7 @@ _AMPLIFIED = 16.0
 _CARRIED, _LINEAR = _AMPLIFIED * fp32.unit_roundoff / 4, 2.0**-10
 # Variances of values between these, times u^2, stay in float32's range.
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**48
-# m uniform errors stay within sqrt(3 m) deviations. Past this many, that is beyond the 7 that a
-# normal error reaches with a chance of 1e-12, an element's rate by default.
-_FEW_ROUNDINGS = 16
-_SAMPLE = 2048
 _PROGRESS_DELAY = 5
-
-
-@dataclass
-class Evidence:
-    """What the runs showed of one output. The tensors are flat, and float64 except `eager`."""
-
-    view: View
-    exact: Tensor
-    eager: Tensor
-    # Of each element's error before its last rounding. During the runs, its summed square.
-    deviation: Tensor
-    # How many roundings reach an element before its last.
-    roundings: float
-    # The places of a few elements, and their errors in each run.
-    places: Tensor
-    samples: list[Array] = field(default_factory=list)
-    # The summed squared error that each kind of op makes alone.
-    shares: dict[str, float] = field(default_factory=dict)
-    # The largest change that a turned decision made.
-    jump: float = 0.0
-    # Whether the errors were drawn as signs.
-    signs: bool = False
-
-    @property
-    def history(self) -> History:
-        return self.view.store.history
-
-    @property
-    def gain(self) -> float:
-        return FLOAT64_GAIN if self.history.unit <= fp64.unit_roundoff else 1.0
-
-    @property
-    def typical(self) -> float:
-        """The root mean square of the deviations."""
-        return float(torch.linalg.vector_norm(self.deviation)) / math.sqrt(len(self.deviation))
-
-    @property
-    def independent(self) -> float:
-        """What the elements are worth as independent ones."""
-        return independent_elements(np.stack(self.samples), len(self.exact)) if self.samples else 1
-
-    @property
-    def bounded(self) -> bool:
-        return self.roundings <= _FEW_ROUNDINGS
-
-    def nominal(self, runs: int) -> int:
-        """A mean square has 2 / (kurtosis - 1) degrees of freedom for each run.
-
-        Sums of uniform errors have at most those of one, so no more sampling noise is taken for
-        granted than there is.
-        """
-        return int(runs * 2 / (EVEN_KURTOSIS - 1)) if self.bounded else runs
-
-    @property
-    def freedom(self) -> int:
-        """The degrees of freedom of each deviation. Those of signs are measured."""
-        runs = len(self.samples) or _MOST_RUNS
-        if not (self.signs and self.samples):
-            return self.nominal(runs)
-        if self.independent < _ENOUGH_ELEMENTS:
-            return runs
-        return min(measured_freedom(np.stack(self.samples)), _MOST_RUNS)
-
-    def energy(self, result: Tensor) -> float:
-        return sum(float(error.square_().sum()) for (error,) in self.errors(result))
-
-    def errors(self, result: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Pieces of a result's error. Equal infinities are a mask, not an error."""
-        shaped = (x.view(result.shape) for x in (self.exact, *others))
-        for exact, *rest, value in pieces(*shaped, result):
-            error = value.to(exact) - exact
-            yield error if error.sum().isfinite() else error.masked_fill_(value == exact, 0), *rest
 
 
 @dataclass
@@ -146,11 +67,14 @@ def simulate(trace: Trace, runs: int | None = None) -> Simulation:
         desc=trace.program.name, unit=" runs", delay=_PROGRESS_DELAY, mininterval=1, leave=False
     ) as replays.progress:
         if replays.outputs and replays.first_sample():
-            for seed in range(1, most):
-                if large and not runs and seed in _LARGE_RUNS and replays.known():
-                    most = seed
-                    break
-                replays.sample(replays.noisy(seed))
+            done, together = 1, _together(trace) if large else 1
+            while done < most and not (
+                large and not runs and done in _LARGE_RUNS and replays.known()
+            ):
+                seeds = range(done, done := min(done + together, most))
+                for results in replays.noisy([(seed, None) for seed in seeds]):
+                    replays.sample(results)
+            most = done
             for one in replays.outputs.values():
                 one.deviation.div_(most).sqrt_().div_(one.gain * replays.amplitude)
             replays.attribute(most)
@@ -174,7 +98,7 @@ class _Replays:
         self.progress: Any = None
         self._fits_float32 = large and _may_use_float32(trace)
         self.truth = Run(keeps=False, watch=self._check_range) if self._fits_float32 else Run()
-        found = {key: _evidence(trace, key, x) for key, x in trace.replay(self.truth).items()}
+        found = {key: evidence_of(trace, key, x) for key, x in trace.replay(self.truth).items()}
         for one in found.values():
             one.signs = large
         self.outputs = {key: one for key, one in found.items() if one.exact.numel()}
@@ -190,22 +114,20 @@ class _Replays:
                 size = max(float(x.amax()), -float(x.amin()))
                 self._fits_float32 &= size == 0 or _SMALLEST < size < _LARGEST
 
-    def replayed(self, run: Run) -> Results:
-        results = self.trace.replay(run)
-        self.progress.update()
-        self.stalls.update(run.stalls)
-        self.labels |= run.noisy
-        for key, one in self.outputs.items():
-            if key not in results or results[key].shape != one.view.shape:
-                raise NoUsefulTolerance("rounding can change the shape of what fn returns")
-        return [(one, results[key]) for key, one in self.outputs.items()]
+    def replayed(self, runs: list[Run]) -> Iterator[Results]:
+        for run, results in zip(runs, self.trace.replay_together(runs), strict=True):
+            self.progress.update()
+            self.stalls.update(run.stalls)
+            self.labels |= run.noisy
+            for key, one in self.outputs.items():
+                if key not in results or results[key].shape != one.view.shape:
+                    raise NoUsefulTolerance("rounding can change the shape of what fn returns")
+            yield [(one, results.pop(key)) for key, one in self.outputs.items()]
 
-    def noisy(self, seed: int, only: frozenset[str] | None = None) -> Results:
-        return self.replayed(
-            Run(
-                Noise(seed, self.amplitude, signs=self.large), only, self.truth.decisions, self.work
-            )
-        )
+    def noisy(self, runs: list[tuple[int, frozenset[str] | None]]) -> Iterator[Results]:
+        """A run for each seed, with errors in the ops of those labels, or else in all."""
+        noises = ((Noise(seed, self.amplitude, signs=self.large), only) for seed, only in runs)
+        return self.replayed([Run(*noise, self.truth.decisions, self.work) for noise in noises])
 
     def first_sample(self) -> bool:
         """Settle on the cheapest format that carries the errors. False if no op makes any."""
@@ -216,7 +138,7 @@ class _Replays:
         ):
             ways.reverse()
         for self.work, self.amplitude in [*ways, (torch.float64, 1.0)]:
-            results = self.noisy(0)
+            [results] = self.noisy([(0, None)])
             if not self.labels:
                 return False
             if self.work == torch.float64 or all(self._carries(*result) for result in results):
@@ -253,7 +175,7 @@ class _Replays:
         rest = kinds.pop() if large or len(kinds) == 1 else None
         repeats = 1 if large or not kinds else max(runs // (4 * len(kinds)), 1)
         for kind, seed in product(kinds, range(repeats)):
-            for one, result in self.noisy(seed, kind):
+            for one, result in next(self.noisy([(seed, kind)])):
                 if own := ", ".join(sorted(kind & one.history.ops)):
                     energy = one.energy(result) / (one.gain * self.amplitude) ** 2 / repeats
                     one.shares[own] = one.shares.get(own, 0.0) + np.nan_to_num(energy, posinf=0)
@@ -282,9 +204,18 @@ class _Replays:
             and not self.trace.branches
         ):
             return
-        for one, result in self.replayed(Run(imposed=made)):
+        for one, result in next(self.replayed([Run(imposed=made)])):
             for (error,) in one.errors(result):
                 one.jump = max(one.jump, float(error.abs_().nan_to_num_(0, 0, 0).max()))
+
+
+def _together(trace: Trace) -> int:
+    """How many runs go in step: up to a third of them, within the memory that the weights take."""
+    stores = {view.store for node in trace.nodes for view in (*node.reads, *node.results) if view}
+    constants = sum(x.size for x in stores if x.initial is not None)
+    # A run holds a few tensors of the largest size at once.
+    held = 4 * max((x.size for x in stores if x.initial is None), default=0) + 1
+    return max(min(constants // held, _LARGE_RUNS[-1] // 3), 1)
 
 
 def _may_use_float32(trace: Trace) -> bool:
@@ -294,37 +225,6 @@ def _may_use_float32(trace: Trace) -> bool:
         not trace.branches
         and not any(settings.operand_format(op, "cpu") for op in ("matmul", "conv"))
         and all(x.dtype != torch.float64 and host(x.device).type == "cpu" for x in stores)
-    )
-
-
-def _evidence(trace: Trace, key: Key, exact: Tensor) -> Evidence:
-    if key not in trace.views or exact.shape != trace.views[key].shape:
-        raise NoUsefulTolerance("rounding changes the shape of what fn returns")
-    flat, numel = exact.reshape(-1), exact.numel()
-    places = (
-        np.random.default_rng(0).integers(numel, size=_SAMPLE)
-        if numel > _SAMPLE
-        else np.arange(numel)
-    )
-    view = trace.views[key]
-    writers = [
-        node
-        for node in trace.nodes
-        if node.results and node.results[0] and node.results[0].store is view.store
-    ]
-    last = (
-        len(writers) == 1
-        and bool(writers[0].formats[0])
-        and 0 in writers[0].notes.last | writers[0].notes.reused
-    )
-    roundings = view.store.history.roundings - last
-    return Evidence(
-        view,
-        flat,
-        trace.eager[key],
-        torch.zeros_like(flat),
-        roundings,
-        torch.from_numpy(places).to(flat.device),
     )
 
 

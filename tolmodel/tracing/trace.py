@@ -12,7 +12,7 @@ from tolmodel.tracing.graph import Node, annotate
 from tolmodel.tracing.guard import Guard
 from tolmodel.tracing.program import Key, Program
 from tolmodel.tracing.recorder import Recorder
-from tolmodel.tracing.run import Run
+from tolmodel.tracing.run import Run, step_together
 
 
 class Trace:
@@ -33,12 +33,15 @@ class Trace:
 
     def replay(self, run: Run) -> dict[Key, Tensor]:
         """Each float output before its last rounding."""
+        return self.replay_together([run])[0]
+
+    def replay_together(self, runs: list[Run]) -> list[dict[Key, Tensor]]:
         if self.branches:
-            return self._followed(run)
+            return list(map(self._followed, runs))
         with torch.no_grad(), torch._C._DisableAutocast():
             for node in self.nodes:
-                run.step(node)
-            return run.outputs(self.views)
+                step_together(runs, node)
+            return [run.outputs(self.views) for run in runs]
 
     def _followed(self, run: Run) -> dict[Key, Tensor]:
         """Call the function again, and let the simulated values steer its Python code."""
