@@ -26,10 +26,12 @@ from tolmodel.tracing.trace import Trace
 # Runs with noise. Their number follows an estimate of their cost, not a clock, so that the same
 # call always gives the same pair. The costs are seconds on one core of a Xeon.
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 24, 128, 0.4
+# A run that takes longer than this gets only so many.
+_COSTLY_SECONDS, _COSTLY_RUNS = 0.04, 16
 # A function is large if a run takes longer than this. Its errors are then drawn as signs, in
-# float32 if that carries them. It stops once its deviations are known as well as from the most
-# runs.
-_LARGE_SECONDS, _LARGE_RUNS = 0.01, range(4, 17)
+# float32 if that carries them, and it stops once its deviations are known as well as they would be
+# from all its runs. Their scatter is read from no fewer than this many.
+_LARGE_SECONDS, _FEWEST_SIGNS = 0.01, 4
 _NODE_SECONDS, _MIXING_SECONDS, _VALUE_SECONDS, _PRODUCT_SECONDS = 7e-5, 2e-4, 6e-9, 6e-11
 # Each kind of op gets a run with its noise alone, up to this many kinds; fewer in a large function.
 _MOST_KINDS, _LARGE_KINDS = 12, 3
@@ -60,17 +62,14 @@ def simulate(trace: Trace, runs: int | None = None) -> Simulation:
     cost = _cost(trace)
     large = cost > _LARGE_SECONDS
     replays = _Replays(trace, large)
-    most = runs or (
-        _LARGE_RUNS[-1] if large else int(np.clip(_SECONDS / cost, _FEWEST_RUNS, _MOST_RUNS))
-    )
+    usual = int(np.clip(_SECONDS / cost, _FEWEST_RUNS, _MOST_RUNS))
+    most = runs or (_COSTLY_RUNS if cost > _COSTLY_SECONDS else usual)
     with tqdm(
         desc=trace.program.name, unit=" runs", delay=_PROGRESS_DELAY, mininterval=1, leave=False
     ) as replays.progress:
         if replays.outputs and replays.first_sample():
             done, together = 1, _together(trace) if large else 1
-            while done < most and not (
-                large and not runs and done in _LARGE_RUNS and replays.known()
-            ):
+            while done < most and (runs or not replays.known(most)):
                 seeds = range(done, done := min(done + together, most))
                 for results in replays.noisy([(seed, None) for seed in seeds]):
                     replays.sample(results)
@@ -165,8 +164,11 @@ class _Replays:
             drawn = result.take(one.places) - one.exact[one.places]
             one.samples.append(drawn.nan_to_num(0, 0, 0).cpu().numpy())
 
-    def known(self) -> bool:
-        return all(one.freedom >= one.nominal(_LARGE_RUNS[-1]) for one in self.outputs.values())
+    def known(self, runs: int) -> bool:
+        return self.large and all(
+            len(one.samples) >= _FEWEST_SIGNS and one.freedom >= one.nominal(runs)
+            for one in self.outputs.values()
+        )
 
     def attribute(self, runs: int) -> None:
         """Each kind's share of the variance. In a large function the last gets what is left."""
@@ -215,7 +217,7 @@ def _together(trace: Trace) -> int:
     constants = sum(x.size for x in stores if x.initial is not None)
     # A run holds a few tensors of the largest size at once.
     held = 4 * max((x.size for x in stores if x.initial is None), default=0) + 1
-    return max(min(constants // held, _LARGE_RUNS[-1] // 3), 1)
+    return max(min(constants // held, _COSTLY_RUNS // 3), 1)
 
 
 def _may_use_float32(trace: Trace) -> bool:
