@@ -50,7 +50,7 @@ class _Description(TypedDict, total=False):
     style: str
     eps: float
     variance: str
-    scaling: str
+    scaling: object
     scale_rule: str
     # Where the kernel rounds.
     out_dtype: object

@@ -34,6 +34,16 @@ class Tolerance(Solution, Paged):
         """The lowest 10 log10(sum(expected^2) / sum(error^2)) of a correct quantised result."""
         return self.analysis.figures.get("min_snr_db")
 
+    @property
+    def max_nmse(self) -> float | None:
+        """The highest sum(error^2) / sum(expected^2) of a correct quantised result."""
+        return self.analysis.figures.get("max_nmse")
+
+    @property
+    def max_mean_error(self) -> float | None:
+        """The highest mean(abs(error)) / mean(abs(expected)) of a correct quantised result."""
+        return self.analysis.figures.get("max_mean_error")
+
     def audit(self, *, atol: float, rtol: float) -> "Audit[Tolerance]":
         """Judge another pair on the same test."""
         return judge(self, values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol"))
