@@ -9,6 +9,7 @@ from tolmodel.describe import values
 from tolmodel.describe.orders import Order, as_order
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format, Rounding, as_format, bf16, fp32, tf32
+from tolmodel.formats.format import ROUNDING_WORDS
 from tolmodel.platforms.hardware import HARDWARE, Hardware
 from tolmodel.platforms.libraries import FAST_ACCUM_BY_DEFAULT, LIBRARIES, default_precision
 from tolmodel.platforms.names import as_hardware
@@ -90,7 +91,7 @@ def value_format(value: Any, argument: str) -> Format:
     return fmt
 
 
-_ROUNDINGS = {name: name for name in ("nearest", "stochastic", "truncate")} | {
+_ROUNDINGS = {name: name for name in ROUNDING_WORDS} | {
     "rne": "nearest",
     "sr": "stochastic",
     "truncation": "truncate",
@@ -98,8 +99,18 @@ _ROUNDINGS = {name: name for name in ("nearest", "stochastic", "truncate")} | {
 }
 
 
-def _rounding(value: Any, argument: str) -> str:
+def any_rounding(value: Any, argument: str) -> str:
     return values.choice(value, argument, _ROUNDINGS)
+
+
+def _rounding(value: Any, argument: str) -> str:
+    if (rounding := any_rounding(value, argument)) == "floor":
+        raise ValueError(
+            f"{argument}='floor' is not modelled here: it is for the kernel under test in the ops "
+            "'cast' and 'quantize'. Choices: nearest, stochastic, truncate (which is the same as "
+            "floor where no value is negative)."
+        )
+    return rounding
 
 
 def _input_rounding(value: Any, argument: str) -> str:

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[np.float64]
-Rounding = Literal["nearest", "stochastic", "truncate"]
+Rounding = Literal["nearest", "stochastic", "truncate", "floor"]
 ROUNDING_WORDS = {
     "nearest": "to nearest",
     "stochastic": "stochastically",
     "truncate": "toward zero",
+    "floor": "toward minus infinity",
 }
 
 _EXPONENT_BITS = np.int64(0x7FF << 52)
@@ -78,6 +79,8 @@ class Format:
                 steps = np.rint(steps)
             elif rounding == "truncate":
                 steps = np.trunc(steps)
+            elif rounding == "floor":
+                steps = np.floor(steps)
             elif rng is None:
                 raise ValueError("stochastic rounding needs rng, a numpy Generator")
             else:

@@ -10,7 +10,7 @@ import numpy as np
 from tolmodel.describe import values
 from tolmodel.describe.any_input import any_input
 from tolmodel.describe.inputs import Given, Input
-from tolmodel.describe.kernel import REDUCTION_ARGUMENTS
+from tolmodel.describe.kernel import any_rounding
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
 from tolmodel.model.analysis import Analysis, Step
@@ -89,7 +89,7 @@ class Cast(RoundingOp):
     name = "cast"
     summary = "float32 values rounded once to dtype"
     arguments = COMMON_ARGUMENTS | {
-        "rounding": REDUCTION_ARGUMENTS["rounding"],
+        "rounding": any_rounding,
         "random_bits": as_random_bits,
     }
 
@@ -102,6 +102,8 @@ class Cast(RoundingOp):
             raise ValueError("random_bits needs rounding='stochastic'")
         problem = self.rounding_problem(stated, parameters, out_dtype=dtype)
         self.check_reference(problem, "rounding")
+        if {problem.kernel.rounding, _reference_rounding(problem)} == {"floor", "stochastic"}:
+            raise ValueError("rounding='floor' cannot be compared with a stochastic reference")
         return problem
 
     def atol_alone(self, problem: Problem, atol: float, rtol: float) -> float | None:
@@ -154,6 +156,8 @@ def _worst_case(
     elif rounding == "truncate":
         rtol = eps / (1 + eps) * ASSERTION_MARGIN**2
         why = "a value just short of 1 + eps loses a whole step: eps / (1 + eps)"
+    elif rounding == "floor":
+        why = "a value just below -1 goes down a whole step: eps"
     else:
         why = "a value just above 1 may go up a whole step: eps"
     steps = (
@@ -175,4 +179,8 @@ def _faults(
 ) -> dict[str, SampledErrors]:
     rng = np.random.default_rng(0)
     x = cells.sample(FAULT_SAMPLES, rng)
-    return output_faults(x, x if other is None else fmt.round(x, other, rng), fmt, rounding)
+    faults = output_faults(x, x if other is None else fmt.round(x, other, rng), fmt, rounding)
+    # Truncation is floor itself on positive values, and within the same step on the others.
+    return {
+        name: dist for name, dist in faults.items() if (name, rounding) != ("truncation", "floor")
+    }

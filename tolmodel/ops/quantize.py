@@ -1,7 +1,7 @@
 """float32 values turned into codes and scales, and read back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,16 +10,28 @@ import numpy as np
 
 from tolmodel.describe import layout, values
 from tolmodel.describe.inputs import Constant, Distribution, Given
-from tolmodel.describe.kernel import Parser, value_format
+from tolmodel.describe.kernel import any_rounding
 from tolmodel.describe.problem import Problem
-from tolmodel.errors import suggestion
-from tolmodel.formats import Array, Format, as_float64, fp32
-from tolmodel.formats.scaled import BLOCK_FORMATS, Scaled, as_scaled
+from tolmodel.describe.scales import (
+    RULES,
+    SCALE_ARGUMENTS,
+    SCALE_MEANINGS,
+    scale_assumption,
+    scale_parameters,
+    scaled_format,
+    with_scales,
+)
+from tolmodel.formats import Array, Format, Rounding, as_float64, fp32
+from tolmodel.formats.format import ROUNDING_WORDS
+from tolmodel.formats.gguf import Gguf
+from tolmodel.formats.scaled import Scaled, as_scaled
+from tolmodel.model import sampling
 from tolmodel.model.analysis import GAIN, Alternative, Analysis, ErrorDistribution, Step
 from tolmodel.model.errors.distributions import SampledErrors
-from tolmodel.model.quantized import fidelity, quantizing
+from tolmodel.model.quantized import fidelity, figures, quantizing
+from tolmodel.model.quantized.block_ranges import BlockRanges
 from tolmodel.model.quantized.blocks import OUTER_SHARE, largest_of, outer_maxima
-from tolmodel.model.quantized.quantizing import ARITHMETIC, SharedScale, WorstOfSeveral
+from tolmodel.model.quantized.quantizing import ARITHMETIC, EitherSign, SharedScale, WorstOfSeveral
 from tolmodel.model.stochastic.casting import FAULT_SAMPLES
 from tolmodel.model.sums.random_sums import check_range
 from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
@@ -28,89 +40,36 @@ from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 _DEFAULT_ULPS = 4.0
 # NVFP4's block scales fall differently under each outer scale, so this many are followed.
 _OUTERS = 9
-_SCALINGS = {name: name for name in ("tensor", "row", "none")} | {
-    "per_tensor": "tensor",
-    "tensorwise": "tensor",
-    "per_row": "row",
-    "rowwise": "row",
-    "per_token": "row",
-}
-_RULES = {
-    "amax": "the largest magnitude becomes the largest code",
-    "floor": "a power of two from the largest magnitude's exponent, which may saturate it",
-    "even": "as floor, after rounding the largest magnitude",
-    "rceil": "the least power of two that saturates nothing",
-    "ceil": "a power of two from the largest magnitude's exponent, rounded up",
-    "clamped": "the nearest normal e4m3 number",
-    "subnormal": "the nearest e4m3 number, subnormals included",
-}
-
-
-def scaled_format(value: Any, argument: str) -> Format:
-    name = value.strip().lower().replace("-", "_") if isinstance(value, str) else ""
-    if name.startswith(("mx", "nv")) and name not in BLOCK_FORMATS:
-        raise ValueError(f"{argument}={value!r} is not known. {suggestion(name, BLOCK_FORMATS)}")
-    return BLOCK_FORMATS.get(name) or value_format(value, argument)
-
-
-SCALE_ARGUMENTS: dict[str, Parser] = {
-    "scaling": partial(values.choice, choices=_SCALINGS),
-    "scale_rule": partial(values.choice, choices={name: name for name in _RULES}),
-}
-SCALE_MEANINGS = {"scaling": "what shares a float32 scale", "scale_rule": "how a scale is chosen"}
-
-
-def with_scales(dtype: Format, stated: Mapping[str, Any], default: str) -> Scaled:
-    """`dtype` with the stated scaling and rule. `default` is the scaling of a plain format."""
-    fmt = as_scaled(dtype)
-    if not fmt.block and dtype.precision >= 8:
-        raise ValueError(
-            f"dtype={dtype} has no scales. Choices: an fp8 format, {', '.join(BLOCK_FORMATS)}."
-        )
-    if fmt.is_mx and stated.get("scaling", "none") != "none":
-        raise ValueError(f"{fmt} has one scale for each 32 values and no other: leave scaling out")
-    fmt = replace(fmt, scaling=stated.get("scaling", fmt.scaling if fmt.block else default))
-    if "scale_rule" not in stated:
-        return fmt
-    if stated["scale_rule"] not in fmt.known_rules:
-        choices = ", ".join(fmt.known_rules) or "none without scaling='tensor' or 'row'"
-        raise ValueError(
-            f"scale_rule={stated['scale_rule']!r} does not fit {fmt}. Choices: {choices}."
-        )
-    return replace(fmt, rules=(stated["scale_rule"],))
-
-
-def scale_parameters(fmt: Scaled) -> dict[str, Any]:
-    return {"scaling": None if fmt.is_mx else fmt.scaling, "scale_rule": " or ".join(fmt.rules)}
-
-
-def scale_assumption(fmt: Scaled) -> str:
-    shared = f"{fmt.block} consecutive values" if fmt.block else fmt.scaling
-    rules = "; ".join(f"{rule}: {_RULES[rule]}" for rule in fmt.rules)
-    return f"{fmt} has one scale for each {shared}, taken from those values ({rules})."
 
 
 def rule_alternatives(fmt: Scaled) -> list[Alternative]:
     rules = ("floor", "rceil") if fmt.is_mx and len(fmt.rules) > 1 else ()
-    return [Alternative(f"the scale is {_RULES[rule]}", {"scale_rule": rule}) for rule in rules]
+    return [Alternative(f"the scale is {RULES[rule]}", {"scale_rule": rule}) for rule in rules]
 
 
-def unquantized_values(given: Given) -> Array:
+def unquantized_values(given: Given, fmt: Format = fp32) -> Array:
     """A tensor's values, after refusing those that a quantiser is not given."""
-    if given.format.precision < 8:
+    if "int" in str(given.array.dtype) or given.format.precision < 8:
         raise ValueError(
-            f"inputs in {given.format} are codes without their scales: pass the values before "
+            f"inputs in {given.array.dtype} are codes without their scales: pass the values before "
             "quantising, or the codes times their scales"
         )
-    layout.largest_magnitude(given, fp32)
+    layout.largest_magnitude(given, value_range(fmt))
     return as_float64(given.array)
+
+
+def value_range(fmt: Format) -> Format:
+    """float32, as far as the format's scales reach."""
+    return replace(fp32, name=fmt.name, max=fmt.max) if isinstance(fmt, Gguf) else fp32
 
 
 @register
 class Quantize(Op):
     name = "quantize"
     aliases = ("quantise",)
-    summary = "float32 values rounded to scaled fp8, mxfp8, mxfp4 or nvfp4, and read back"
+    summary = (
+        "float32 values rounded to scaled fp8, int8, int4, an MX or GGUF format, and read back"
+    )
     meanings = (
         ROUNDED_TO
         | SCALE_MEANINGS
@@ -123,16 +82,20 @@ class Quantize(Op):
         "dtype": scaled_format,
         "n": values.size,
         "ulps": values.non_negative,
+        "rounding": any_rounding,
     }
 
     def describe(self, stated: dict[str, Any]) -> Problem:
         fmt = with_scales(self.required(stated, "dtype", "the format rounded to"), stated, "tensor")
         if not fmt.known_rules:
             raise ValueError("with scaling='none' there is no scale: use op 'cast'")
+        fmt = replace(fmt, rounding=stated.get("rounding", "nearest"))
+        if fmt.rounding == "stochastic" or (isinstance(fmt, Gguf) and fmt.rounding != "nearest"):
+            choices = "nearest" if isinstance(fmt, Gguf) else "nearest, truncate, floor"
+            raise ValueError(f"rounding={fmt.rounding!r} does not fit {fmt}. Choices: {choices}.")
         (source,) = self.operands(stated, 1)[1]
         n, sizes = stated.get("n"), {}
         if isinstance(source, Given):
-            _ = source.format  # Refuses integers.
             n, sizes = (source.shape or (1,))[-1], {"numel": math.prod(source.shape)}
             if not sizes["numel"]:
                 raise ValueError("inputs is empty, so there is nothing to quantise")
@@ -148,14 +111,16 @@ class Quantize(Op):
                 "the reference of op 'quantize' is 'kernel' (a quantiser) or 'exact' (the input)"
             )
         parameters = {"n": n, **scale_parameters(fmt), "ulps": stated.get("ulps", _DEFAULT_ULPS)}
-        return self.problem(stated, (fmt,), (source,), parameters, out_dtype=fmt, **sizes)
+        # An integer's error is not in proportion to it, so its precision sets no floor for rtol.
+        out = fp32 if fmt.is_integer and reference not in (None, "kernel", "rounded") else fmt
+        return self.problem(stated, (fmt,), (source,), parameters, out_dtype=out, **sizes)
 
     def analyse(self, problem: Problem) -> Analysis:
         fmt, source = as_scaled(problem.dtype), problem.inputs[0]
         if isinstance(source, Distribution) and not isinstance(source, Constant):
-            dist, steps, flips, noise = _drawn(problem, fmt, source)
+            dist, steps, flips, limits = _drawn(problem, fmt, source)
         else:
-            dist, steps, flips, noise = _given(problem, fmt)
+            dist, steps, flips, limits = _given(problem, fmt)
         return Analysis(
             dist,
             "proved" if problem.has_tensors else "modelled",
@@ -163,17 +128,18 @@ class Quantize(Op):
             partial(_faults, problem),
             assumptions=(
                 scale_assumption(fmt),
-                "Codes round to nearest and saturate, and are read back in float32.",
+                f"Codes round {ROUNDING_WORDS[fmt.rounding]} and saturate, and are read back in "
+                "float32.",
                 "Two kernels use the same rule, on float32 values that differ by up to "
                 f"{problem['ulps']:g} ULPs. A flipped scale counts as a flip of all its codes.",
-                "min_cosine and min_snr_db compare the result with the unquantised input.",
+                "The figures other than max_flips compare the result with the unquantised input.",
             ),
             alternatives=tuple(rule_alternatives(fmt)),
-            figures={"max_flips": min(flips, problem.numel), **fidelity.figures(noise)},
+            figures=figures.Figures(figures.ALL, limits, max_flips=min(flips, problem.numel)),
         )
 
 
-Findings = tuple[ErrorDistribution, list[Step], int, float]
+Findings = tuple[ErrorDistribution, list[Step], int, Callable[[], figures.Limits]]
 
 
 def _against_codes(problem: Problem) -> bool:
@@ -182,6 +148,9 @@ def _against_codes(problem: Problem) -> bool:
 
 def _step_size(fmt: Scaled) -> Step:
     element = fmt.element
+    if fmt.is_integer:
+        low, high = fmt.code_range if isinstance(fmt, Gguf) else (-element.max - 1, element.max)
+        return Step(f"The step of a {fmt} code", f"its scale; codes run from {low:g} to {high:g}")
     return Step(
         f"The step of a {element} code",
         f"at most {element.eps:g} * |x|, and {element.smallest_subnormal:.3g} * scale near zero; "
@@ -190,18 +159,33 @@ def _step_size(fmt: Scaled) -> Step:
 
 
 def _drawn(problem: Problem, fmt: Scaled, source: Distribution) -> Findings:
-    check_range((source, fp32), 1, problem.element_rate)
-    rate, row = problem.flake_rate, problem["n"] or max(problem.numel, fmt.block)
+    check_range((source, value_range(fmt)), 1, problem.element_rate)
+    rate, (height, run) = problem.flake_rate, fmt.sharing((problem.numel, problem.numel))
+    row = problem["n"] or max(problem.numel, fmt.block)
+    if isinstance(fmt.scaling, tuple) and not problem["n"]:
+        # Whole tiles, which have the largest scales.
+        row = max(problem.numel // height // run, 1) * run
     shape = (math.ceil(problem.numel / row), row)
-    group = min(fmt.block, row) or (row if fmt.scaling == "row" else math.prod(shape))
+    group = min(fmt.block, row) or math.prod(fmt.sharing(shape))
+    # Where a row or a column ends, a block is cut short and has a scale of its own.
+    height, run = (1, group) if fmt.block else fmt.sharing(shape)
+    groups = math.ceil(shape[0] / height) * math.ceil(row / run)
     outers = outer_maxima(fmt, source, shape, rate, _OUTERS) if fmt.block else np.zeros(1)
-    scales = [
-        SharedScale.of(source, one, group, outer) for one in fmt.each_rule() for outer in outers
-    ]
+    scales: list[SharedScale | BlockRanges]
+    if isinstance(fmt, Gguf):
+        scales = [BlockRanges(source, fmt, group, problem.element_rate)]
+    else:
+        ways: list[Rounding] = ["truncate", "floor"] if fmt.rounding == "floor" else [fmt.rounding]
+        scales = [
+            SharedScale.of(source, replace(one, rounding=way), group, outer)
+            for one in fmt.each_rule()
+            for outer in outers
+            for way in ways
+        ]
     jitter = max(problem["ulps"] * fp32.eps, ARITHMETIC / 2)
     flipping = [dist.flips(jitter) for dist in scales]
     codes = problem.numel * max(chance for _, chance, _ in flipping)
-    moved = problem.numel / group * max(chance for *_, chance in flipping)
+    moved = groups * max(chance for *_, chance in flipping)
     largest = float(largest_of(source, group, 0.0))
     steps = [
         Step(
@@ -215,67 +199,89 @@ def _drawn(problem: Problem, fmt: Scaled, source: Distribution) -> Findings:
             "scales in a run; max_flips is the Poisson quantile",
         ),
     ]
-    dists = [dist for dist, *_ in flipping] if _against_codes(problem) else scales
+    magnitude = scales[0].mean_magnitude
+    dists: list[ErrorDistribution] = [*scales]
+    if _against_codes(problem):
+        dists = [dist for dist, *_ in flipping]
+    if fmt.rounding == "floor":
+        signs = 1 + bool(source.at_score(-sampling.REACH) < 0)
+        dists = [EitherSign(dists[i : i + signs], magnitude) for i in range(0, len(dists), 2)]
     lost = problem.element_rate * OUTER_SHARE * (len(outers) > 1)
     rate *= 1 - OUTER_SHARE
     return (
-        WorstOfSeveral(dists, scales[0].mean_magnitude, lost),
+        WorstOfSeveral(dists, magnitude, lost),
         steps,
         quantizing.most_flips(codes, moved, group, rate),
-        fidelity.Operand(source, fmt, shape, shape[0]).noise(rate / 2)[1],
+        partial(_drawn_limits, fidelity.Operand(source, fmt, shape, shape[0]), rate / 2),
     )
+
+
+def _drawn_limits(operand: fidelity.Operand, rate: float) -> figures.Limits:
+    operand = operand.seen(operand.compared, rate, lambda _: 1.0)
+    return operand.noise(rate)[1], operand.noise(rate, power=1)[1]
 
 
 def _rows(problem: Problem) -> Array:
     """The given values, or a sample of the described ones."""
     source, fmt = problem.inputs[0], as_scaled(problem.dtype)
     if isinstance(source, Given):
-        return unquantized_values(source).reshape(-1, problem["n"])
-    row = min(problem["n"] or 32 * (fmt.block or 32), FAULT_SAMPLES)
+        return np.atleast_2d(unquantized_values(source, fmt))
+    row = min(problem["n"] or 32 * (fmt.run or 32), FAULT_SAMPLES)
     return source.sample((FAULT_SAMPLES // row, row), np.random.default_rng(0))
 
 
 def _given(problem: Problem, fmt: Scaled) -> Findings:
-    x, dists, flips, noise = _rows(problem), [], 0, 0.0
+    x, dists, flips, lost = _rows(problem), [], 0, np.zeros(2)
     # A value and the largest one may move in opposite directions.
     jitter = (
         problem["ulps"] * fp32.eps * (1 + fmt.has_float_scale) + ARITHMETIC * fmt.has_float_scale
     )
     for one in fmt.each_rule():
-        parts, flipped, energy = [], 0, 0.0
+        parts, flipped, sums = [], 0, np.zeros(2)
         for _, rows, outer in quantizing.row_pieces(one, x, layout.PIECE):
             low, high, flippable = quantizing.extremes(one, rows, outer, jitter)
-            size = np.abs(rows)
-            error = np.maximum(high - size, size - low) + ARITHMETIC * size
-            apart = high - low + jitter * high * fmt.has_float_scale
-            expected, difference = (low, apart) if _against_codes(problem) else (size, error)
+            size, top = np.abs(rows), np.maximum(high, -low)
+            # An offset passes on the error of its block's largest value.
+            reach = one.own_largest(rows) if one.rules == ("min_max",) else size
+            error = np.maximum(high - rows, rows - low) + ARITHMETIC * reach
+            apart = high - low + jitter * np.maximum(top, reach) * fmt.has_float_scale
+            least = np.maximum(np.maximum(low, -high), 0) + 0.0
+            expected, difference = (least, apart) if _against_codes(problem) else (size, error)
             parts.append(quantizing.worst_elements(expected, difference, x.size))
-            flipped, energy = flipped + int(flippable.sum()), energy + float(np.vdot(error, error))
+            flipped += int(flippable.sum())
+            sums += np.vdot(error, error), error.sum()
         dists.append(SampledErrors.joined(parts))
-        flips, noise = max(flips, flipped), max(noise, energy / (float(np.vdot(x, x)) or 1.0))
+        flips, lost = max(flips, flipped), np.maximum(lost, sums)
     flips = math.ceil(flips * problem.numel / x.size) if not problem.has_tensors else flips
     step = Step(
         "Quantise these values under each rule",
         f"{flips:,} of them lie within {jitter:.2g} of a threshold, or share a scale that does",
     )
-    return WorstOfSeveral(dists, float(np.abs(x).mean())), [step], flips, noise
+    magnitude = float(np.abs(x).mean())
+    limits = float(lost[0] / (np.vdot(x, x) or 1.0)), float(lost[1] / (magnitude * x.size or 1.0))
+    return WorstOfSeveral(dists, magnitude), [step], flips, lambda: limits
 
 
 def faulty(fmt: Scaled, x: Array, fault: str, rng: np.random.Generator) -> Array:
     """What a faulty quantiser reads back."""
-    scales = fmt.scales(x)
-    codes = fmt.codes(x, scales, "truncate" if fault == "truncation" else "nearest")
+    codes, scales, offsets = fmt.parts(x)
+    if fault == "truncation":
+        # Toward the code 0, from wherever rounding went beyond the value.
+        beyond = (codes * scales + offsets - x) * np.sign(codes * scales) > ARITHMETIC * np.abs(x)
+        below = np.nextafter(codes, 0)
+        below = np.trunc(below) if fmt.is_integer else fmt.element.round(below, "truncate")
+        codes = np.where(beyond, below, codes)
     if fault == "shuffled_scales":
-        return codes * rng.choice(scales.ravel(), scales.shape)
-    return codes * scales * {"zeros": 0, "gain": GAIN}.get(fault, 1)
+        scales = rng.choice(scales.ravel(), scales.shape)
+    return (codes * scales + offsets) * {"zeros": 0, "gain": GAIN}.get(fault, 1)
 
 
 def _faults(problem: Problem) -> dict[str, ErrorDistribution]:
     fmt, x, rng = as_scaled(problem.dtype), _rows(problem), np.random.default_rng(0)
-    x = x[: max(FAULT_SAMPLES // x.shape[1], 1)]
+    x = x.reshape(-1, x.shape[-1])[: max(FAULT_SAMPLES // x.shape[-1], 1)]
     expected = fmt.quantize(x) if _against_codes(problem) else x
-    names = ["zeros", "gain", "truncation"]
-    names += ["shuffled_scales"] * bool(fmt.block or fmt.scaling == "row")
+    names = ["zeros", "gain", *["truncation"] * (fmt.rounding == "nearest")]
+    names += ["shuffled_scales"] * bool(fmt.run or fmt.scaling == "row")
     return {
         name: SampledErrors.even(faulty(fmt, x, name, rng) - expected, expected) for name in names
     }

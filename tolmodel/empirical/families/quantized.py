@@ -12,11 +12,14 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from tolmodel.describe.inputs import Given
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.families.matmul import Matmul
 from tolmodel.empirical.family import Batch, Callback, Family, Operands, Runner, rounded
 from tolmodel.formats import Array, Format, as_float64, bf16, fp32
+from tolmodel.formats.gguf import Gguf
 from tolmodel.formats.scaled import Scaled, as_scaled
+from tolmodel.ops.matmul import as_rows
 from tolmodel.ops.quantize import faulty
 
 # Rough seconds to quantise one value, and the row that a tensor of unknown shape is given.
@@ -25,6 +28,8 @@ _SECONDS, _ROW = 6e-8, 1024
 
 def in_float32(fmt: Scaled, x: Array, outer: Any = None) -> Array:
     """x as it reads back from a kernel that multiplies by the reciprocal of a float32 scale."""
+    if isinstance(fmt, Gguf):
+        return cast(fmt.quantize(x), fp32)
     scales = np.maximum(cast(fmt.scales(x, outer), fp32), fp32.smallest_normal)
     return cast(fmt.codes(cast(x * cast(1 / scales, fp32), fp32), 1.0) * scales, fp32)
 
@@ -39,15 +44,25 @@ class Quantize(Family):
     def granule(self) -> int:
         if self.problem.has_tensors:
             return self.outputs
-        return self.problem["n"] or min(self.outputs, _ROW)
+        return self._row * self._tile_rows
+
+    @property
+    def _row(self) -> int:
+        run = as_scaled(self.problem.dtype).run or 1
+        return self.problem["n"] or min(self.outputs, math.ceil(_ROW / run) * run)
+
+    @property
+    def _tile_rows(self) -> int:
+        fmt, rows = as_scaled(self.problem.dtype), math.ceil(self.outputs / self._row)
+        return fmt.sharing((rows, self._row))[0] if isinstance(fmt.scaling, tuple) else 1
 
     def values(self, elements: int) -> int:
         return max(elements, self.granule)
 
     def batches(self, elements: int, rng: Generator) -> Iterator[Batch]:
         if self.problem.has_tensors:
-            return iter([Batch((rounded(self.arrays[0], fp32).reshape(-1, self.problem["n"]),))])
-        shape = (math.ceil(elements / self.granule), self.granule)
+            return iter([Batch((np.atleast_2d(rounded(self.arrays[0], fp32)),))])
+        shape = (math.ceil(elements / self.granule) * self._tile_rows, self._row)
         return (Batch(self.draw([shape], rng).operands) for _ in itertools.count())
 
     def exact(self, operands: Operands) -> tuple[Array, Array]:
@@ -110,7 +125,11 @@ class ScaledMatmul(Matmul):
 
     @property
     def factor_format(self) -> Format:
-        return bf16 if any(fmt.block for fmt in self._scaled) else super().factor_format
+        return (
+            bf16
+            if any(fmt.block or fmt.is_integer for fmt in self._scaled)
+            else super().factor_format
+        )
 
     @property
     def term_precision(self) -> int:
@@ -128,14 +147,26 @@ class ScaledMatmul(Matmul):
         # Against the unquantised product, each batch takes the next rule.
         turn, read = next(self._turns) * bool(batch.unrounded), []
         for i, (fmt, x) in enumerate(zip(self._scaled, batch.operands, strict=False)):
-            whole = self.problem.has_tensors and fmt.scaling == "tensor"
             one = fmt.each_rule()[turn % len(fmt.rules)]
-            read.append(in_float32(one, x, self._largest[i] if whole else None))
+            given = positions is not None and self.problem.has_tensors
+            read.append(in_float32(one, x, self._outer(i, positions, x.shape) if given else None))
         return replace(batch, operands=(*read, *batch.operands[2:]))
 
     @cached_property
-    def _largest(self) -> list[Array]:
-        return [as_float64(np.abs(x).max()) for x in self.arrays]
+    def _outers(self) -> list[Array]:
+        """The given operands' outer scales, by matrix and row as the result's grid has them."""
+        whole = as_rows(self.problem.stated["op"], *map(Given, self.arrays[:2]))[:2]
+        outers = [fmt.outer(as_float64(x)) for fmt, x in zip(self._scaled, whole, strict=True)]
+        left, right = (x.reshape(-1, x.shape[-1]) for x in outers)
+        matrices, m, n = self.grid
+        return [left.reshape(matrices, m, -1), right[: matrices * n].reshape(matrices, n, -1)]
+
+    def _outer(self, operand: int, positions: Any, shape: tuple[int, ...]) -> Array:
+        """Those of the rows that a tile was cut from."""
+        matrix, *rows = np.unravel_index(positions, self.grid)
+        tile = (shape[0], shape[1], -1) if operand == 0 else (shape[0], -1, shape[1])
+        matrix, row = (x.reshape(tile).take(0, 2 - operand) for x in (matrix, rows[operand]))
+        return self._outers[operand][matrix, row]
 
     def arguments(self, batch: Batch, kernel: Callback) -> tuple[list[torch.Tensor], Sequence[int]]:
         """float32 operands: before quantising where the reference is, and else as read back."""

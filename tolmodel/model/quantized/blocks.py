@@ -6,7 +6,7 @@ Asmussen and Kroese). So one saturated outlier and many small errors are both co
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
 from tolmodel.model.allowances import BLOCK_BLUR, RESOLUTION
 from tolmodel.model.errors.cumulants import Error, envelope
+from tolmodel.model.quantized.ratios import Outcomes
 
 # The share of the flake rate that is given to an outer scale beyond those that are followed.
 OUTER_SHARE = 1 / 16
@@ -30,6 +31,8 @@ _PLAIN = 4
 _WIDE = 0.6
 # In a narrower block the other terms are too few to stand in for outcomes that were not drawn.
 _NARROW = 8
+# The ways in which a rate is split between two independent causes. Each takes its share of it.
+_SPLITS = 6
 
 
 def largest_of(source: Distribution, count: float, scores: Any) -> Array:
@@ -52,10 +55,27 @@ def outer_maxima(
     """`count` sizes, from low to high, that the largest value under one outer scale may have."""
     if fmt.scaling == "none":
         return np.zeros(1)
-    rows, row = shape
-    sharing, scales = (row, rows) if fmt.scaling == "row" else (rows * row, 1)
+    sharing = math.prod(fmt.sharing(shape))
+    scales = math.prod(shape) / sharing
     reach = -ndtri(flake_rate * OUTER_SHARE / scales)
     return largest_of(source, sharing, np.linspace(-reach, reach, count))
+
+
+def typical_largest(
+    source: Distribution, sharing: int, scales: float, rate: float, tail: Callable[[float], float]
+) -> float:
+    """One largest magnitude that stands for those of `scales` groups of `sharing` draws.
+
+    An error's square is their mean square times an independent factor, which exceeds `tail(p)` with
+    chance p. The result gives the same quantile at `rate`, however the rate is split between them.
+    """
+    scores = np.linspace(-6, sampling.REACH, 141)
+    squares = largest_of(source, sharing, scores[1:]) ** 2
+    unit = float(squares[len(squares) // 3]) or 1.0
+    means = Outcomes(sampling.mass_between(scores), squares / unit, np.ones_like(squares))
+    chances = np.geomspace(rate / _SPLITS, 1 / 4, _SPLITS)
+    worst = max(means.limit(scales, p) * tail(min(rate / _SPLITS / p, 1 / 2)) for p in chances)
+    return math.sqrt(unit * worst / tail(min(rate, 1 / 2)))
 
 
 def draw(sources: Sequence[Distribution], width: int, rarest: float) -> tuple[Array, list[Array]]:
@@ -83,7 +103,7 @@ def draw(sources: Sequence[Distribution], width: int, rarest: float) -> tuple[Ar
 
 def readings(fmt: Scaled, blocks: Array, maxima: Array) -> list[Array]:
     """The blocks as they read back, under each rule and each outer scale."""
-    own = np.abs(blocks).max(axis=-1, keepdims=True)
+    own = fmt.own_largest(blocks)
     return [
         one.quantize(blocks, np.maximum(own, outer)) for one in fmt.each_rule() for outer in maxima
     ]

@@ -1,19 +1,18 @@
-"""The lowest cosine and signal-to-noise ratio of a correct quantised kernel."""
+"""How much of a result's energy the error of a correct quantised kernel may have."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import chdtri, fdtri, ndtri
 
 from tolmodel.describe.inputs import Distribution
-from tolmodel.describe.problem import Problem
-from tolmodel.formats import Array, fp32
+from tolmodel.formats import Array
+from tolmodel.formats.gguf import Gguf
 from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
-from tolmodel.model.allowances import COSINE_ULPS
-from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.quantized import blocks
 from tolmodel.model.sums.comparison import Comparison, typical_size
@@ -25,51 +24,24 @@ OUTERS = 3
 _SAMPLE = 2048
 
 
-def figures(noise: float) -> dict[str, float]:
-    """From the largest |actual - expected|^2 / |expected|^2, which also bounds the sine squared."""
-    noise = max(noise, (4 * fp32.eps) ** 2)
-    cosine = math.sqrt(1 - noise) - COSINE_ULPS * fp32.eps if noise < 1 else -1.0
-    return {
-        "min_cosine": math.floor(cosine * 1e6) / 1e6,
-        "min_snr_db": math.floor(-1000 * math.log10(noise)) / 100,
-    }
-
-
-def kernel_noise(comparison: Comparison) -> tuple[float, float]:
+def kernel_noise(comparison: Comparison, tie_chance: float | None = None) -> tuple[float, float]:
     """What the kernel's own roundings add: a relative bias, and a mean relative energy."""
     dist, error = comparison.distribution, comparison.actual.error - comparison.expected.error
-    value = dist.value / dist.unit
+    value, ties = dist.value / dist.unit, dist.tie_chance if tie_chance is None else tie_chance
     signal = typical_size(Error(bias=value), dist.weight) or 1.0
     steady, variance = np.abs(error.bias) + error.bias_radius, error.variance
     for cast in filter(None, (dist.actual, dist.expected)):
         step = cast.format.spacing(dist.value) / dist.unit
         # A result's place in its cell is even, or with chance `tie_chance` the worst.
-        variance = variance + (step * cast.ulps) ** 2 * (1 + 2 * dist.tie_chance) / 3
+        variance = variance + (step * cast.ulps) ** 2 * (1 + 2 * ties) / 3
     parts = Error(bias=steady), Error(variance=variance)
     bias, deviation = (typical_size(part, dist.weight) / signal for part in parts)
     return bias, deviation**2
 
 
-def largest_noise(comparison: Comparison, numel: int, rate: float) -> float:
-    """The relative error between two kernels on the same codes, with the casts at their worst.
-
-    Such errors are far below a cast's, so only a small result's chance of being near zero counts.
-    """
-    dist = comparison.distribution
-    signal = typical_size(Error(bias=dist.value / dist.unit), dist.weight) or 1.0
-    # Of the rows of a result, at least the root of its size are independent.
-    freedom = math.isqrt(numel)
-    size = typical_size(dist.error, dist.weight) / signal / math.sqrt(fdtri(freedom, freedom, rate))
-    for cast in filter(None, (dist.actual, dist.expected)):
-        floor = cast.format.smallest_normal / dist.unit / signal
-        size += cast.format.eps * cast.ulps * (1 + floor)
-    return size**2
-
-
-def with_independent(known: float, random: float, problem: Problem) -> float:
-    """The most energy of a known error plus an independent one with this mean energy."""
-    # Equal results repeat their error, so only tensors count as many.
-    count, rate = problem.numel if problem.has_tensors else 1, problem.flake_rate / 2
+def with_independent(known: float, random: float, count: float, rate: float) -> float:
+    """The most energy of a known error plus `count` independent ones with this mean energy."""
+    rate /= 2
     across = min(-float(ndtri(rate)) / math.sqrt(count), 1) * math.sqrt(known * random)
     return known + 2 * across + random * float(chdtri(count, rate)) / count
 
@@ -84,26 +56,58 @@ class Operand:
     # How many of its rows the comparison is sure to see.
     compared: int
 
+    # One largest magnitude that stands for those under its outer scales; None for their range.
+    outer: float | None = None
+
+    @property
+    def width(self) -> int:
+        """The length of the blocks that it is simulated in."""
+        return min(self.format.block or WIDTH, self.format.run or WIDTH, self.shape[1])
+
+    def seen(self, rows: int, rate: float, tail: Callable[[float], float]) -> "Operand":
+        """For an error that adds up over so many rows; `tail` is as for `typical_largest`.
+
+        An integer's error grows with its scale, so the rarest scale must not stand for them all.
+        """
+        fmt, (height, run) = self.format, self.format.sharing(self.shape)
+        if fmt.block or fmt.scaling == "none":
+            return self
+        if height == 1 and run <= self.width:
+            return replace(self, outer=0.0)
+        if not fmt.is_integer:
+            return self
+        scales = max(rows // height, 1) * self.shape[1] / run
+        outer = blocks.typical_largest(self.source, height * run, scales, rate, tail)
+        # Values that crowd into a cell or two err by where its edges fall, under any scale.
+        spread = float(np.ptp(self.source.at_score([-1, 1])))
+        crowded = spread < outer / fmt.element.max < abs(float(self.source.at_score(0)))
+        return self if crowded else replace(self, outer=outer)
+
     def readings(self, drawn: Array, flake_rate: float) -> list[Array]:
-        maxima = blocks.outer_maxima(self.format, self.source, self.shape, flake_rate, OUTERS)
+        maxima = np.array([self.outer])
+        if self.outer is None:
+            maxima = blocks.outer_maxima(self.format, self.source, self.shape, flake_rate, OUTERS)
         return blocks.readings(self.format, drawn, maxima)
 
     @np.errstate(over="ignore")
-    def noise(self, rate: float, floor: float = 0.0) -> tuple[float, float]:
-        """Its error's energy over its own: on average, and the most at this rate.
+    def noise(self, rate: float, floor: float = 0.0, power: int = 2) -> tuple[float, float]:
+        """The sum of |error|^power over that of its values: on average, and the most at this rate.
 
-        `floor` is further signal for each value, as a multiple of the mean square.
+        `floor` is further signal for each value, as a multiple of the mean.
         """
-        width = min(self.format.block or WIDTH, self.shape[1])
+        width = self.width
         count = self.compared * self.shape[1] / width
         weight, (x,) = blocks.draw([self.source], width, rate / count / width / 16)
-        power = float(weight @ np.square(x).mean(axis=-1)) or 1.0
-        signal = x * x / power + floor
-        errors = [(reading - x) ** 2 / power for reading in self.readings(x, rate)]
+        unit = float(weight @ (np.abs(x) ** power).mean(axis=-1)) or 1.0
+        signal = np.abs(x) ** power / unit + floor
+        errors = [np.abs(reading - x) ** power / unit for reading in self.readings(x, rate)]
         mean = max(float(weight @ error.mean(axis=-1)) for error in errors) / (1 + floor)
         weight, total, error = blocks.summed(weight, signal, errors, count)
-        dist, low, high = ScenarioMixture(weight, total, error, None, None), 1e-16, 1.0
-        for _ in range(14):
+        # No value errs by more than itself, if zero is a code and it does not round away from it.
+        bounded = self.format.rounding != "floor" and self.format.rules != ("min_max",)
+        low, high = 1e-16, 1.0 if bounded else 1e16
+        dist = ScenarioMixture(weight, total, error, None, None)
+        for _ in range(15):
             middle = math.sqrt(low * high)
             low, high = (middle, high) if dist.failure_rate(0, middle) > rate else (low, middle)
         return mean, high
@@ -115,14 +119,18 @@ class Operand:
         usual = self.source.at_score(ndtri(sampling.even(min(count, _SAMPLE))))
         return top / (top + (count - 1) * float(np.mean(usual**2)) * (1 + floor) or 1.0)
 
-    def column_noise(self, rate: float) -> float:
-        """The most relative error energy of one column, whose values are in different blocks."""
+    def column_noise(self, rate: float, share: float) -> float:
+        """The most relative error energy of a column that has this `share` of the weight.
+
+        Its values are in different blocks. The other columns have their usual energy.
+        """
         rng, rows = np.random.default_rng(0), min(self.compared, WIDTH)
-        x = self.source.sample((_SAMPLE, min(self.format.block or WIDTH, self.shape[1])), rng)
+        x = self.source.sample((_SAMPLE, self.width), rng)
         picks = rng.integers(x.size, size=(_SAMPLE, rows))
-        signal = np.square(x).ravel()[picks].sum(axis=1) + 1e-300
+        signal = share * np.square(x).ravel()[picks].sum(axis=1) + 1e-300
+        signal += (1 - share) * rows * np.median(np.square(x).mean(axis=-1))
         ratios = [
-            np.square(reading - x).ravel()[picks].sum(axis=1) / signal
+            share * np.square(reading - x).ravel()[picks].sum(axis=1) / signal
             for reading in self.readings(x, rate)
         ]
         return float(np.quantile(ratios, 1 - rate, axis=1).max())
@@ -134,64 +142,110 @@ class ProductBlocks:
     def __init__(self, operands: Sequence[Operand], flake_rate: float, numel: int) -> None:
         self.operands, self.flake_rate, self.k = operands, flake_rate, operands[0].shape[1]
         self.width = min(max(one.format.block for one in operands) or WIDTH, self.k)
-        rarest = flake_rate / numel / self.k / 16
-        self.weight, drawn = blocks.draw([one.source for one in operands], self.width, rarest)
-        first, second = (
-            one.readings(x, flake_rate) for one, x in zip(operands, drawn, strict=True)
-        )
+        self.width = max(self.width, *(one.width for one in operands if one.format.known_rules), 1)
+        self._element_rate = flake_rate / numel
+        sources = [one.source for one in operands]
+        self.weight, drawn = blocks.draw(sources, self.width, self._element_rate / self.k / 16)
+        self._drawn = drawn
         self.unit = math.sqrt(self.weight @ np.square(drawn[0] * drawn[1]).mean(axis=-1)) or 1.0
         self.terms = drawn[0] * drawn[1] / self.unit
-        self.errors = [
-            first[i % len(first)] * second[i % len(second)] / self.unit - self.terms
-            for i in range(max(len(first), len(second)))
-        ]
         # The share of each operand's mean square that is its mean's.
         self.offsets = [
             float((self.weight @ x.mean(axis=-1)) ** 2 / (self.weight @ (x * x).mean(axis=-1) or 1))
             for x in drawn
         ]
 
+    def _errors(self, operands: Sequence[Operand]) -> list[Array]:
+        first, second = (
+            one.readings(x, self.flake_rate) for one, x in zip(operands, self._drawn, strict=True)
+        )
+        return [
+            first[i % len(first)] * second[i % len(second)] / self.unit - self.terms
+            for i in range(max(len(first), len(second)))
+        ]
+
+    def block_sums(self, weights: int, unit: float) -> Error:
+        """What adding up a block of activations before quantising it changes, in one result.
+
+        That sum multiplies the lowest value of the block of operand `weights`, which is GGUF's.
+        """
+        fmt, x = self.operands[weights].format, self._drawn[1 - weights]
+        assert isinstance(fmt, Gguf)
+        other, count = self.operands[1 - weights], self.k / self.width
+        lowest = fmt.lowest(self._drawn[weights])[:, 0] / unit
+        found = []
+        for reading in other.seen(1, self._element_rate, _normal_square).readings(
+            x, self.flake_rate
+        ):
+            change = lowest * (x - reading).sum(axis=-1)
+            m1, m2, m4 = (float(self.weight @ change**p) for p in (1, 2, 4))
+            found.append(Error(0.0, abs(m1), m2, 0.0, max(m4 - 3 * m2 * m2, 0), np.inf))
+        return envelope(*found).repeated(count)
+
+    def relative(self, error: Error) -> float:
+        """The mean square of an error, in multiples of `unit`, over that of a result."""
+        signal = sum(self._power(self.terms, independent=True)) or 1.0
+        return float(error.bias_radius**2 + error.variance) / signal
+
     def scenarios(self, unit: float) -> tuple[Array, Array, Error]:
         """Weights, exact sums and quantisation errors, for independent blocks."""
+        operands = [one.seen(1, self._element_rate, _normal_square) for one in self.operands]
         weight, total, error = blocks.summed(
-            self.weight, self.terms, self.errors, self.k / self.width
+            self.weight, self.terms, self._errors(operands), self.k / self.width
         )
         return weight, total * (self.unit / unit), error.scaled(self.unit / unit)
 
-    def _power(self, terms: Array) -> tuple[float, float]:
+    def _power(self, terms: Array, *, independent: bool = False) -> tuple[float, float]:
         """The squared mean of a sum of k such terms, and its variance."""
         sums, count = terms.sum(axis=-1), self.k / self.width
         mean = float(self.weight @ sums)
         spread = float(self.weight @ (sums - mean) ** 2)
+        # Term by term the variance is read far more finely, but without the terms' covariance.
+        own = float(self.weight @ np.square(terms - mean / self.width).sum(axis=-1))
+        spread = own if independent else max(own, spread)
         # A mean within three standard errors of zero would grow with k, and is not really there.
         resolved = mean**2 > 9 * float(self.weight**2 @ (sums - mean) ** 2)
         return (count * mean) ** 2 * resolved, count * spread
 
-    def noise(self, further: float) -> float:
-        """The most that the result's error energy is of its own, at the flake rate.
+    def noise(self, further: float, shared: float = 0.0) -> tuple[float, float]:
+        """The result's error energy over its own: its level, and the most, at the flake rate.
 
-        That is the mean ratio, plus `further`, plus each operand's excess at that rate, times the
-        quantile of the F distribution for what a finite result makes of them.
+        The level is the mean ratio, plus `further`, plus each operand's excess at that rate. The
+        most is that times the quantile of the F distribution for what a finite result makes of it.
+        `shared` is a further ratio, of errors that a whole row or column may have in common.
         """
         rate, (left, right) = self.flake_rate / 4, self.offsets
-        steady, varying = self._power(self.terms)
+        steady, varying = self._power(self.terms, independent=True)
         signal = steady + varying or 1.0
-        bias, variance = max(map(self._power, self.errors), key=sum)
-        floor = steady / (varying + steady / self.k or 1.0) * (1 - 1 / self.k)
-        noises = {one: one.noise(rate, floor) for one in set(self.operands)}
-        excess = sum(max(noises[one][1] - noises[one][0], 0) for one in self.operands)
-        # An outlier in one operand puts its weight on a single column of the other. The two
-        # events are independent, so the column takes the root of the rate.
-        for one, other in (self.operands, self.operands[::-1]):
-            excess += one.outlier_share(rate, floor) * other.column_noise(math.sqrt(rate))
-        noise = (bias + variance) / signal + further + excess
-
         m, n = (one.compared for one in self.operands)
         apart = max(1 - left * right, 1e-9)
         rows, columns = right * (1 - left) / apart, left * (1 - right) / apart
-        above = _freedom(bias / (bias + variance or 1), right / 2, left / 2, m, n)
         below = _freedom(steady / signal, rows, columns, m, n)
-        return noise / float(fdtri(below, above, rate))
+
+        def tail(chance: float) -> float:
+            return 1 / float(fdtri(below, _freedom(0, right, left, m, n), chance))
+
+        operands = [one.seen(one.compared, rate, tail) for one in self.operands]
+        bias, variance = max(map(self._power, self._errors(operands)), key=sum)
+        floor = steady / (varying + steady / self.k or 1.0) * (1 - 1 / self.k)
+        noises = {one: one.noise(rate, floor) for one in set(operands)}
+        excess = sum(max(noises[one][1] - noises[one][0], 0) for one in operands)
+        # An outlier in one operand puts its weight on a single column of the other. The two
+        # events are independent, so the column takes the root of the rate.
+        for one, other in (operands, operands[::-1]):
+            excess += other.column_noise(math.sqrt(rate), one.outlier_share(rate, floor))
+        noise = (bias + variance) / signal + further + excess
+
+        # A row's errors reach all its results alike through the other operand's mean.
+        own = [noises[one][0] for one in operands]
+        rows, columns = (x * y / (sum(own) or 1.0) for x, y in zip(own, (right, left), strict=True))
+        above = _freedom(bias / (bias + variance or 1), rows, columns, m, n)
+        most = noise / float(fdtri(below, above, rate))
+        return noise + shared, most + shared / float(fdtri(below, min(m, n), rate))
+
+
+def _normal_square(chance: float) -> float:
+    return float(ndtri(chance / 2)) ** 2
 
 
 def _freedom(steady: float, rows: float, columns: float, m: int, n: int) -> float:

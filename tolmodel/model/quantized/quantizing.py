@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -42,10 +41,14 @@ class SharedScale:
     @classmethod
     def of(cls, source: Distribution, fmt: Scaled, group: int, outer: float) -> "SharedScale":
         edges = largest_of(source, group, np.linspace(-6, sampling.REACH, 71))
-        if fmt.rules != ("amax",):
+        if fmt.stepped:
             # Every rule's thresholds are among these: 16 to a binade, from NVFP4's outer scale.
             anchor = float(fmt.scale(outer, outer)) * fmt.element.max / 7
             anchor = 1.0 if not fmt.block or fmt.is_mx else anchor if outer else fmt.element.max
+            if fmt.is_integer and fmt.rules[0] != "floor":
+                # These rules move on at the largest code, or half a step above it.
+                anchor = fmt.element.max + (fmt.rules == ("even",)) / 2
+                anchor = 1.0 if fmt.rules == ("ceil",) else anchor
             first, last = np.floor(np.log2(edges[[0, -1]] / anchor))
             grid = np.outer(2 ** np.arange(first, last + 1), np.arange(16, 32) / 16) * anchor
             edges = np.union1d(edges[-1:], grid[grid < edges[-1]])
@@ -60,7 +63,13 @@ class SharedScale:
         """For each scale, what the codes read back as, and the inputs that lie between them."""
         element = self.format.element
         codes = element.value_at(np.arange(int(element.index(element.max)) + 1))
-        bounds = np.concatenate([[0], (codes[:-1] + codes[1:]) / 2, [np.inf]])
+        middles = (codes[:-1] + codes[1:]) / 2
+        ends = {"nearest": middles, "truncate": codes[1:], "floor": codes[:-1]}
+        if self.format.rounding == "floor":
+            # Of negative values, which go away from zero. An integer has one more code for them.
+            codes = np.append(codes, codes[-1] + 1) if self.format.is_integer else codes
+            ends["floor"] = codes[:-1]
+        bounds = np.concatenate([[0], ends[self.format.rounding], [np.inf]])
         return self.scales[:, None] * codes, self.scales[:, None] * bounds
 
     @cached_property
@@ -112,7 +121,7 @@ class SharedScale:
             (np.maximum(codes, reachable * fmt.has_float_scale), values[:, :-1], np.diff(values))
         ]
         moved = 0.0
-        for i, limit in enumerate(self.edges[1:-1] if fmt.rules != ("amax",) else ()):
+        for i, limit in enumerate(self.edges[1:-1] if fmt.stepped else ()):
             near = 1 - self.source.beyond(limit * np.array([1 - _SLICE / 2, 1 + _SLICE / 2]))
             chance = float(np.diff(near**self.group)[0]) * jitter / _SLICE
             cuts = np.unique(np.minimum(bounds[i : i + 2], limit))
@@ -122,6 +131,11 @@ class SharedScale:
             weight = chance * np.append(share, 1 / self.group)
             parts.append((weight, np.minimum(one, other), np.abs(one - other)))
             moved += chance
+        if fmt.puts_largest_on_threshold:
+            # Float32 arithmetic then decides the code of the largest value in each group.
+            own = self.chance(0, np.inf) / self.group
+            parts.append((own, values[:, -2:-1], np.diff(values)[:, -1:]))
+            codes = np.append(codes, own / 2)
         weight, expected, step = (np.concatenate([p[i].ravel() for p in parts]) for i in range(3))
         dist = SampledErrors(weight, expected, step + (2 * jitter + ARITHMETIC) * (expected + step))
         return dist, float(codes.sum()), moved
@@ -139,6 +153,20 @@ class WorstOfSeveral:
         return min(
             max(dist.failure_rate(atol, rtol) for dist in self.distributions) + self.lost, 1.0
         )
+
+
+@dataclass(frozen=True, eq=False)
+class EitherSign:
+    """Rounding down: toward zero for positive values, and away from it for negative ones.
+
+    Each of `distributions` is one of those for all magnitudes, so their sum covers any signs.
+    """
+
+    distributions: Sequence[ErrorDistribution]
+    mean_magnitude: float
+
+    def failure_rate(self, atol: float, rtol: float) -> float:
+        return min(sum(dist.failure_rate(atol, rtol) for dist in self.distributions), 1.0)
 
 
 def most_flips(codes: float, scales: float, group: int, rate: float) -> int:
@@ -163,26 +191,26 @@ def most_flips(codes: float, scales: float, group: int, rate: float) -> int:
 
 
 def extremes(fmt: Scaled, x: Array, outer: Any, jitter: float) -> tuple[Array, Array, Any]:
-    """The least and the most magnitude that each value can read back as, and whether it can flip,
-    while values and scales move against one another by up to `jitter` of themselves."""
-    size, found = np.abs(x), []
-    nudges = (1 - jitter, 1 + jitter) if jitter else (1.0,)
-    stepped = fmt.rules != ("amax",)
-    for block_nudge, nudge in product(nudges if stepped else (1.0,), nudges):
-        scales = fmt.scales(size, outer, block_nudge)
-        found.append((fmt.codes(size * nudge, scales), scales))
-    flips = np.logical_or.reduce([(c != found[0][0]) | (s != found[0][1]) for c, s in found])
-    values = [codes * scales for codes, scales in found]
-    return np.minimum.reduce(values), np.maximum.reduce(values), flips
+    """The least and the most that each value can read back as, and whether it can flip, while
+    values and scales move against one another by up to `jitter` of themselves."""
+    found = fmt.nearby_parts(x, outer, jitter)
+    first = next(found)
+    low = high = first[0] * first[1] + first[2]
+    flips = np.zeros(x.shape, bool)
+    for codes, scales, offsets in found:
+        flips |= (codes != first[0]) | (scales != first[1]) | (offsets != first[2])
+        value = codes * scales + offsets
+        low, high = np.minimum(low, value), np.maximum(high, value)
+    return low, high, flips
 
 
 def row_pieces(fmt: Scaled, x: Array, most: int) -> Iterator[tuple[slice, Array, Any]]:
-    """Some rows of a matrix at a time, with the largest magnitude under their outer scales."""
-    top = None if fmt.scaling == "row" else np.array(max(x.max(initial=0), -x.min(initial=0)))
-    step = max(most // max(x.shape[-1], 1), 1)
-    for start in range(0, len(x), step):
-        rows = slice(start, start + step)
-        yield rows, x[rows], fmt.outer(x[rows]) if top is None else top
+    """Some rows of an array at a time, with the largest magnitudes under their outer scales."""
+    matrix, step = x.reshape(-1, x.shape[-1]), max(most // max(x.shape[-1], 1), 1)
+    pieces = [slice(start, start + step) for start in range(0, len(matrix), step)]
+    own = np.concatenate([fmt.own_largest(matrix[rows]) for rows in pieces])
+    outer = fmt.shared_largest(own.reshape(*x.shape[:-1], -1)).reshape(own.shape)
+    return ((rows, matrix[rows], outer[rows]) for rows in pieces)
 
 
 def worst_elements(expected: Array, difference: Array, numel: int) -> SampledErrors:

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 from tolmodel.describe.kernel import Kernel
 from tolmodel.formats import Array, Format, fp32
 from tolmodel.model import sampling
-from tolmodel.model.errors.cumulants import Error
+from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.quantized.fidelity import ProductBlocks
 from tolmodel.model.sums.base import Stage, Sums, View
@@ -32,6 +32,14 @@ class ScaledSide(Side):
     """`dtypes` hold the operands as they read back; a matrix unit sees them as `multiplied`."""
 
     multiplied: Format = fp32
+    # For each operand, the 16-bit format that it may be read back into before it is multiplied.
+    dequantized: tuple[Format | None, ...] = (None, None)
+
+    def views(self, stored: Sequence[Format]) -> list[list[View]]:
+        plain = super().views(stored)
+        more: list[View] = [((fmt, "nearest"),) if fmt else () for fmt in self.dequantized]
+        rounded = [[a + b for a, b in zip(views, more, strict=True)] for views in plain]
+        return plain + rounded * any(more)
 
     def plans(self, n: int) -> list[Plan]:
         return plans(self.kernel, n, self.multiplied)
@@ -47,6 +55,9 @@ class ScaledSums(Sums):
     def __init__(self, inner: Sums, *, float_scales: bool) -> None:
         self._inner, self._float_scales = inner, float_scales
         self.quantization = Error()
+        # What else each side's sum may err by.
+        self.further: Error | None = None
+        self.dequantized: Format | None = None
         self._ratio: Any = 1.0
         self.n, self.unit, self.magnitude = inner.n, inner.unit, inner.magnitude
         self.weight, self.total, self.value = inner.weight, inner.total, inner.value
@@ -76,30 +87,54 @@ class ScaledSums(Sums):
             variance, cap = u * u * self.squares, 2 * u * np.sqrt(self.n * self.squares)
             error = Error(bias_radius=_SCALE_ROUNDINGS * u * size, variance=variance, cap=cap)
             stages.append(Stage(Level(self.n, self.n, fp32), _SCALE_ROUNDINGS, error, size))
+        if self.further:
+            stages[-1] = replace(stages[-1], error=stages[-1].error + self.further)
         return stages
 
     def input_error(self, actual: Sequence[View], expected: Sequence[View]) -> Error:
+        size, inner = np.abs(self.total), self._inner
+        # A weight-only kernel may round the weights that it reads back, or its sum before scaling.
+        u = self.dequantized.unit_roundoff if self.dequantized else 0.0
+        variance = u * u * np.maximum(size * size, self.squares * (not any(expected))) / 3
+        rounded = Error(variance=variance, cap=u * np.maximum(size, np.sqrt(self.n * self.squares)))
         if not any(expected):
-            return self.quantization
-        # A reference in a narrow format rounds what it reads back, and equal codes round alike.
-        alike = sum(view[-1][0].unit_roundoff for view in expected) * self._float_scales
-        return self._inner.input_error(actual, expected) + Error(
-            bias_radius=alike * np.abs(self.total)
-        )
+            return self.quantization + rounded
+        # Equal codes round alike, which adds up where the terms have a mean. So they do for a
+        # reference in a narrow format.
+        drift = abs(inner.terms.mean) * self.n if isinstance(inner, RandomSums) else 0.0
+        alike = 2 * min(view[-1][0].unit_roundoff for view in expected) * self._float_scales
+        error = inner.input_error(actual, expected) + Error(bias_radius=alike * size + u * drift)
+        return envelope(error, rounded) if u else error
+
+
+def measured(sums: Sums, errors: SampledErrors) -> Error:
+    """Errors of given tensors that are known one by one, as the worst for each of their sums."""
+    sizes, kind = np.unique(sums.value, return_inverse=True)
+    place = np.searchsorted(sizes, errors.expected / sums.unit, "right") - 1
+    worst = np.zeros(len(sizes))
+    np.maximum.at(worst, np.maximum(place, 0), errors.difference / sums.unit)
+    return Error(bias_radius=worst[kind])
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The known errors of a result: the largest, its NMSE, and its mean error.
+
+    `spread` is the root mean square of the true results over their mean magnitude.
+    """
+
+    errors: SampledErrors
+    nmse: float
+    mean_error: float
+    spread: float
 
 
 class MeasuredSums(ScaledSums):
-    """Given tensors against their unquantised product, whose errors are known one by one."""
+    """Given tensors against their unquantised product."""
 
-    def __init__(
-        self, inner: Sums, errors: SampledErrors, noise: float, float_scales: bool
-    ) -> None:
+    def __init__(self, inner: Sums, known: Measured, float_scales: bool) -> None:
         super().__init__(inner, float_scales=float_scales)
-        sizes, kind = np.unique(inner.value, return_inverse=True)
-        place = np.searchsorted(sizes, errors.expected / self.unit, "right") - 1
-        worst = np.zeros(len(sizes))
-        np.maximum.at(worst, np.maximum(place, 0), errors.difference / self.unit)
-        self.quantization, self.noise = Error(bias_radius=worst[kind]), noise
+        self.quantization, self.known = measured(inner, known.errors), known
 
 
 class SimulatedSums(ScaledSums):

@@ -16,7 +16,7 @@ FAULT_SAMPLES = 2**17
 
 def overflow_limit(fmt: Format, rounding: Rounding) -> float:
     """The largest magnitude that is sure to round to a finite value."""
-    reach = {"nearest": 0.5, "truncate": 1.0, "stochastic": 0.0}[rounding]
+    reach = {"nearest": 0.5, "truncate": 1.0, "stochastic": 0.0, "floor": 0.0}[rounding]
     if not reach or fmt.holds(fp32):
         return fmt.max
     return float(np.nextafter(fmt.max + reach * fmt.spacing(fmt.max), 0))
@@ -89,6 +89,9 @@ class CastErrors:
         """The chances of rounding toward zero and away from it, each on the high side."""
         if rounding == "stochastic":
             return np.minimum(1 - q + self._chance_error, 1), np.minimum(q + self._chance_error, 1)
+        if rounding == "floor":
+            # The way depends on the sign, which cells do not keep: each may go either way.
+            return np.ones_like(q), np.where(q > 0, 1.0, 0.0)
         # A tie is counted both ways, as an entry may stand for odd and even cells.
         half = 0.5 if rounding == "nearest" else np.inf
         return np.where(q <= half, 1.0, 0.0), np.where(q >= half, 1.0, 0.0)
