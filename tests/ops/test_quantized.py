@@ -145,8 +145,9 @@ def test_case_14_shuffled_scales_fail():
     assert used(correct, true, tol) <= 1 < used(shuffled, true, tol)
     tolmodel.assert_close(correct, true, tol)
 
+    names = ("min_cosine", "min_snr_db", "max_nmse", "max_mean_error")
     record = json.loads(json.dumps(tol.to_dict()))
-    assert record["figures"] == {"min_cosine": tol.min_cosine, "min_snr_db": tol.min_snr_db}
+    assert record["figures"] == {name: getattr(tol, name) for name in names}
     assert f"{tol.min_cosine}" in tol.explain()
     assert eval(record["call"]) == pickle.loads(pickle.dumps(tol))
     assert tol.max_flips is None
