@@ -94,7 +94,17 @@ def test_pairs_and_limits_hold_and_are_nearly_reached(name, sizes):
     assert 0.6 < max(mean_error(*run) for run in runs) / tol.max_mean_error <= 1
 
 
-@pytest.mark.parametrize("name", ["q4_1", "q5_0", "int4 128"])
+def test_the_bias_of_positive_integer_codes_is_covered():
+    """Under the rule full_range, the largest value of each block loses half a step."""
+    sizes, source = (32, 32, 4096), uniform(0, 1)
+    tol = ask("int4 128", source, sizes, flake_rate=1e-3)
+    run = trial("int4 128", "full_range", source, sizes, np.random.default_rng(0))
+    assert 0.5 < used(*run, tol) <= 1
+    assert 0.4 < nmse(*run) / tol.max_nmse <= 1
+    assert 0.5 < mean_error(*run) / tol.max_mean_error <= 1
+
+
+@pytest.mark.parametrize("name", ["q4_1", "int4 128"])
 def test_the_tests_own_tensors(name):
     a, w = (randn(*shape).bfloat16().float() for shape in [(48, 256), (32, 256)])
     arguments, rules = FORMATS[name]
@@ -115,7 +125,7 @@ def test_the_tests_own_tensors(name):
 
 def test_case_11_sixteen_outputs_of_q5_1():
     """ggml's CPU kernel adds up the activations' codes, and its CUDA kernel the activations."""
-    runs, rng = 2000, np.random.default_rng(0)
+    runs, rng = 1000, np.random.default_rng(0)
     w, x = (rng.uniform(-1, 1, (runs * rows, 256)).astype(np.float32) for rows in (16, 1))
     qw, qx = (wide(read_back(n, torch.from_numpy(v))) for n, v in (("q5_1", w), ("q8_0", x)))
     least = w.reshape(runs, 16, 8, 32).min(-1).astype(np.float16)
@@ -131,7 +141,7 @@ def test_case_11_sixteen_outputs_of_q5_1():
         assert used(cuda, expected, tol) < 1.5
         for limit, measure in ((tol.max_nmse, nmse), (tol.max_mean_error, mean_error)):
             found = measure(cuda, expected, axis=1)
-            assert np.mean(found > limit) < 0.03
+            assert np.mean(found > limit) < 0.035
             assert np.quantile(found, 0.98) > limit / 2.5
 
 

@@ -87,6 +87,12 @@ class Operand:
         maxima = np.array([self.outer])
         if self.outer is None:
             maxima = blocks.outer_maxima(self.format, self.source, self.shape, flake_rate, OUTERS)
+        elif self.outer and self.source.at_score(0):
+            # The error has a mean, which depends on the largest value itself being among the
+            # values. A scale drawn afresh for each block gives that mean exactly.
+            others = max(math.prod(self.format.sharing(self.shape)) - drawn.shape[1], 1)
+            fresh = blocks.largest_of(self.source, others, ndtri(sampling.even(len(drawn), 3)))
+            maxima = np.stack(np.broadcast_arrays(self.outer, fresh))[..., None]
         return blocks.readings(self.format, drawn, maxima)
 
     @np.errstate(over="ignore")
@@ -189,7 +195,11 @@ class ProductBlocks:
 
     def scenarios(self, unit: float) -> tuple[Array, Array, Error]:
         """Weights, exact sums and quantisation errors, for independent blocks."""
-        operands = [one.seen(1, self._element_rate, _normal_square) for one in self.operands]
+        # Errors with a mean add up under a rare scale with no further luck.
+        tail = (
+            (lambda _: 1.0) if all(x.source.at_score(0) for x in self.operands) else _normal_square
+        )
+        operands = [one.seen(1, self._element_rate, tail) for one in self.operands]
         weight, total, error = blocks.summed(
             self.weight, self.terms, self._errors(operands), self.k / self.width
         )
@@ -226,7 +236,6 @@ class ProductBlocks:
             return 1 / float(fdtri(below, _freedom(0, right, left, m, n), chance))
 
         operands = [one.seen(one.compared, rate, tail) for one in self.operands]
-        bias, variance = max(map(self._power, self._errors(operands)), key=sum)
         floor = steady / (varying + steady / self.k or 1.0) * (1 - 1 / self.k)
         noises = {one: one.noise(rate, floor) for one in set(operands)}
         excess = sum(max(noises[one][1] - noises[one][0], 0) for one in operands)
@@ -234,13 +243,15 @@ class ProductBlocks:
         # events are independent, so the column takes the root of the rate.
         for one, other in (operands, operands[::-1]):
             excess += other.column_noise(math.sqrt(rate), one.outlier_share(rate, floor))
-        noise = (bias + variance) / signal + further + excess
 
         # A row's errors reach all its results alike through the other operand's mean.
         own = [noises[one][0] for one in operands]
         rows, columns = (x * y / (sum(own) or 1.0) for x, y in zip(own, (right, left), strict=True))
-        above = _freedom(bias / (bias + variance or 1), rows, columns, m, n)
-        most = noise / float(fdtri(below, above, rate))
+        noise = most = 0.0
+        for bias, variance in map(self._power, self._errors(operands)):
+            level = (bias + variance) / signal + further + excess
+            above = _freedom(bias / (bias + variance or 1), rows, columns, m, n)
+            noise, most = max(noise, level), max(most, level / float(fdtri(below, above, rate)))
         return noise + shared, most + shared / float(fdtri(below, min(m, n), rate))
 
 
