@@ -12,6 +12,7 @@ from tolmodel.formats import Array
 from tolmodel.formats.gguf import Gguf
 from tolmodel.formats.scaled import Scaled
 from tolmodel.model import sampling
+from tolmodel.model.allowances import RESOLUTION
 from tolmodel.model.errors.cumulants import Error, envelope
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.quantized import blocks
@@ -214,7 +215,10 @@ class ProductBlocks:
         own = float(self.weight @ np.square(terms - mean / self.width).sum(axis=-1))
         spread = own if independent else max(own, spread)
         # A mean within three standard errors of zero would grow with k, and is not really there.
-        resolved = mean**2 > 9 * float(self.weight**2 @ (sums - mean) ** 2)
+        reach = 3 * math.sqrt(self.weight**2 @ (sums - mean) ** 2)
+        resolved = abs(mean) > reach
+        # An error's mean is taken at the far end of what the sample allows.
+        mean = mean if independent else abs(mean) + max(reach, RESOLUTION * abs(mean))
         return (count * mean) ** 2 * resolved, count * spread
 
     def noise(self, further: float, shared: float = 0.0) -> tuple[float, float]:
