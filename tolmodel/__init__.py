@@ -13,6 +13,7 @@ from tolmodel._version import __version__ as __version__
 _MODULES = {
     "api": ["audit", "probe", "recommend", "verify"],
     "checks.assertion": ["assert_close"],
+    "checks.kernels.checking": ["check"],
     "checks.diagnosis": ["Diagnosis", "diagnose"],
     "describe.inputs": ["constant", "lognormal", "normal", "uniform"],
     "describe.orders": ["blocked"],
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from tolmodel.checks.assertion import assert_close as assert_close
     from tolmodel.checks.diagnosis import Diagnosis as Diagnosis
     from tolmodel.checks.diagnosis import diagnose as diagnose
+    from tolmodel.checks.kernels.checking import check as check
     from tolmodel.describe.inputs import constant as constant
     from tolmodel.describe.inputs import lognormal as lognormal
     from tolmodel.describe.inputs import normal as normal
