@@ -14,6 +14,7 @@ _MODULES = {
     "api": ["audit", "probe", "recommend", "verify"],
     "checks.assertion": ["assert_close"],
     "checks.kernels.checking": ["check"],
+    "checks.kernels.report": ["Checked"],
     "checks.diagnosis": ["Diagnosis", "diagnose"],
     "describe.inputs": ["constant", "lognormal", "normal", "uniform"],
     "describe.orders": ["blocked"],
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from tolmodel.checks.diagnosis import Diagnosis as Diagnosis
     from tolmodel.checks.diagnosis import diagnose as diagnose
     from tolmodel.checks.kernels.checking import check as check
+    from tolmodel.checks.kernels.report import Checked as Checked
     from tolmodel.describe.inputs import constant as constant
     from tolmodel.describe.inputs import lognormal as lognormal
     from tolmodel.describe.inputs import normal as normal

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tolmodel.errors import NoUsefulTolerance
-from tolmodel.formats import fp32
+from tolmodel.formats import fp32, fp64
 from tolmodel.model.allowances import STRESS
 from tolmodel.tracing import settings
 from tolmodel.tracing.evidence import Evidence, evidence_of
-from tolmodel.tracing.graph import Node, leaves
+from tolmodel.tracing.graph import Node, View, defaults, leaves
 from tolmodel.tracing.noise import Noise
 from tolmodel.tracing.products import cut_to
 from tolmodel.tracing.program import Key
@@ -43,6 +43,11 @@ _CARRIED, _LINEAR = _AMPLIFIED * fp32.unit_roundoff / 4, 2.0**-10
 # Variances of values between these, times u^2, stay in float32's range.
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**48
 _PROGRESS_DELAY = 5
+# Seeds of the runs that try decisions. Each misses one that is k deviations from its threshold with
+# a chance of about k / 10. To tell which elements can move, so many miss 2e-7 of real turns.
+_STRESS_SEEDS, _ELEMENT_STRESS_SEEDS = 2, 8
+# Far above float64's rounding, and far below the gap between two float32 values.
+_TIE_BREAK = 2.0**-40
 
 
 @dataclass
@@ -51,23 +56,34 @@ class Simulation:
     runs: int
     # The ops whose narrow accumulators can stall.
     stalls: tuple[str, ...]
+    # The true value of each output that holds integers or booleans.
+    discrete: dict[Key, Tensor] = field(default_factory=dict)
+    # With `elements`: each run's errors, flat and to a few bits; and
+    # the most that turned decisions moved each element, for the outputs that they moved.
+    errors: dict[Key, list[Tensor]] = field(default_factory=dict)
+    moved: dict[Key, Tensor] = field(default_factory=dict)
 
 
-def simulate(trace: Trace, runs: int | None = None) -> Simulation:
+def affordable_runs(trace: Trace, seconds: float, fewest: int) -> int:
+    return int(np.clip(seconds / _cost(trace), fewest, _MOST_RUNS))
+
+
+def simulate(trace: Trace, runs: int | None = None, *, elements: bool = False) -> Simulation:
     """Each output element's true value, and the deviation of its error before its last rounding.
 
     A deviation is the root mean square over `runs` replays with independent errors; by default, as
-    many as a pair needs. It holds no turned decision: see `Evidence.jump`.
+    many as a pair needs. It holds no turned decision: see `Evidence.jump`. `elements` keeps what
+    a band for each element needs besides.
     """
     cost = _cost(trace)
     large = cost > _LARGE_SECONDS
-    replays = _Replays(trace, large)
-    usual = int(np.clip(_SECONDS / cost, _FEWEST_RUNS, _MOST_RUNS))
+    replays = _Replays(trace, large, elements)
+    usual = affordable_runs(trace, _SECONDS, _FEWEST_RUNS)
     most = runs or (_COSTLY_RUNS if cost > _COSTLY_SECONDS else usual)
     with tqdm(
         desc=trace.program.name, unit=" runs", delay=_PROGRESS_DELAY, mininterval=1, leave=False
     ) as replays.progress:
-        if replays.outputs and replays.first_sample():
+        if noisy := replays.outputs and replays.first_sample():
             done, together = 1, _together(trace) if large else 1
             while done < most and (runs or not replays.known(most)):
                 seeds = range(done, done := min(done + together, most))
@@ -77,10 +93,30 @@ def simulate(trace: Trace, runs: int | None = None) -> Simulation:
             for one in replays.outputs.values():
                 one.deviation.div_(most).sqrt_().div_(one.gain * replays.amplitude)
             replays.attribute(most)
-            if replays.truth.decisions:
-                for seed, sign in product(range(2), (1, -1)):
-                    replays.stress(Noise(seed, sign * STRESS))
-    return Simulation(replays.outputs, most, tuple(replays.stalls))
+        if replays.truth.decisions and (noisy or elements):
+            seeds = range(_ELEMENT_STRESS_SEEDS if elements else _STRESS_SEEDS)
+            for seed, sign in product(seeds, (1, -1)):
+                replays.stress(Noise(seed, sign * STRESS))
+    found = replays.discrete, replays.errors, replays.moved
+    return Simulation(replays.outputs, most, tuple(replays.stalls), *found)
+
+
+class _Untied(Run):
+    """An op that picks an index along an axis may pick any of several equal values."""
+
+    _ranked: list[View] | tuple[()] = ()
+
+    def step(self, node: Node, product: Tensor | None = None) -> Any:
+        picks = node.rule.jump == "hard" and "dim" in defaults(node.op)
+        self._ranked = node.reads if picks and not node.arguments.get("stable") else ()
+        return super().step(node, product)
+
+    def read(self, view: View, flat: Tensor | None = None) -> Tensor:
+        x = super().read(view, flat)
+        if not (self.noise and view.format and view in self._ranked):
+            return x
+        size = x.abs().nan_to_num_(0, 0).add_(fp32.smallest_subnormal)
+        return x + size * self.noise.normal(x) * _TIE_BREAK
 
 
 Results = list[tuple[Evidence, Tensor]]
@@ -89,15 +125,19 @@ Results = list[tuple[Evidence, Tensor]]
 class _Replays:
     """The true run, then noisy ones in the format `work`, at `amplitude` times their size."""
 
-    def __init__(self, trace: Trace, large: bool) -> None:
+    def __init__(self, trace: Trace, large: bool, elements: bool = False) -> None:
         self.trace, self.work, self.amplitude = trace, torch.float64, 1.0
-        self.large = large
+        self.large, self.elements = large, elements
+        self.errors: dict[Key, list[Tensor]] = {}
+        self.moved: dict[Key, Tensor] = {}
         self.stalls: dict[str, None] = {}
         self.labels: set[str] = set()
         self.progress: Any = None
         self._fits_float32 = large and _may_use_float32(trace)
         self.truth = Run(keeps=False, watch=self._check_range) if self._fits_float32 else Run()
-        found = {key: evidence_of(trace, key, x) for key, x in trace.replay(self.truth).items()}
+        true = trace.replay(self.truth)
+        self.discrete = {key: true.pop(key) for key, x in trace.views.items() if not x.format}
+        found = {key: evidence_of(trace, key, x) for key, x in true.items()}
         for one in found.values():
             one.signs = large
         self.outputs = {key: one for key, one in found.items() if one.exact.numel()}
@@ -118,10 +158,16 @@ class _Replays:
             self.progress.update()
             self.stalls.update(run.stalls)
             self.labels |= run.noisy
-            for key, one in self.outputs.items():
-                if key not in results or results[key].shape != one.view.shape:
+            for key in (*self.outputs, *self.discrete):
+                if key not in results or results[key].shape != self.trace.views[key].shape:
                     raise NoUsefulTolerance("rounding can change the shape of what fn returns")
+            for key, true in self.discrete.items():
+                self._note_move(key, results[key].double() - true.double())
             yield [(one, results.pop(key)) for key, one in self.outputs.items()]
+
+    def _note_move(self, key: Key, change: Tensor) -> None:
+        if (size := change.abs().nan_to_num_(0, 0).reshape(-1)).any():
+            self.moved[key] = size.maximum(self.moved.get(key, size))
 
     def noisy(self, runs: list[tuple[int, frozenset[str] | None]]) -> Iterator[Results]:
         """A run for each seed, with errors in the ops of those labels, or else in all."""
@@ -158,7 +204,11 @@ class _Replays:
         return _CARRIED * _AMPLIFIED * size < error < math.inf
 
     def sample(self, results: Results) -> None:
-        for one, result in results:
+        for key, (one, result) in zip(self.outputs, results, strict=True):
+            if self.elements:
+                error = (result.reshape(-1) - one.exact).div_(one.gain * self.amplitude)
+                short = torch.float64 if one.view.format == fp64 else torch.bfloat16
+                self.errors.setdefault(key, []).append(error.nan_to_num_(0, 0, 0).to("cpu", short))
             for error, squares in one.errors(result, one.deviation):
                 squares.addcmul_(error, error)
             drawn = result.take(one.places) - one.exact[one.places]
@@ -197,7 +247,7 @@ class _Replays:
         return [*(frozenset([label]) for label in alone), frozenset(labels[len(alone) :])]
 
     def stress(self, noise: Noise) -> None:
-        stressed = Run(noise)
+        stressed = (_Untied if self.elements else Run)(noise)
         self.trace.replay(stressed)
         made, true = stressed.decisions, self.truth.decisions
         if (
@@ -206,7 +256,10 @@ class _Replays:
             and not self.trace.branches
         ):
             return
-        for one, result in next(self.replayed([Run(imposed=made)])):
+        results = next(self.replayed([Run(imposed=made)]))
+        for key, (one, result) in zip(self.outputs, results, strict=True):
+            if self.elements:
+                self._note_move(key, result.reshape(-1) - one.exact)
             for (error,) in one.errors(result):
                 one.jump = max(one.jump, float(error.abs_().nan_to_num_(0, 0, 0).max()))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tolmodel.tracing import memory
 from tolmodel.tracing.calls import Calls
-from tolmodel.tracing.graph import Node, annotate
+from tolmodel.tracing.graph import Node, annotate, widened
 from tolmodel.tracing.guard import Guard
 from tolmodel.tracing.program import Key, Program
 from tolmodel.tracing.recorder import Recorder
@@ -20,7 +20,13 @@ class Trace:
         self.program, self.platform, self.fused = program, platform, fused
         recorder = Recorder(platform, fused)
         self.results = program.run(None, calls := Calls(recorder), recorder)
-        self.views = {key: recorder.view(x) for key, x in self.results.tensors.items()}
+        views = {key: recorder.view(x) for key, x in self.results.tensors.items()}
+        # A program may also list its arguments. Those that it writes to are results.
+        written = {view.store for node in recorder.nodes for view in node.writes}
+        self._unwritten = {
+            key for key, x in views.items() if key[0] == "argument" and x.store not in written
+        }
+        self.views = {key: x for key, x in views.items() if key not in self._unwritten}
         # What eager torch returned.
         self.eager = {key: recorder.current(x) for key, x in self.results.tensors.items()}
         if calls.replaced:
@@ -30,6 +36,12 @@ class Trace:
         self.recorded, self.branches = recorder.nodes, recorder.branches
         self.nodes = annotate(recorder.nodes, list(self.views.values()))
         memory.check_replay(self.nodes, list(self.views.values()))
+
+    @property
+    def covers_eager(self) -> bool:
+        """Whether eager torch is a correct kernel. Fused ones keep float32 inside."""
+        formats = (view.format for node in self.recorded for view in node.reads)
+        return not self.fused or all(widened(fmt) == fmt for fmt in formats if fmt)
 
     def replay(self, run: Run) -> dict[Key, Tensor]:
         """Each float output before its last rounding."""
@@ -72,8 +84,9 @@ class Trace:
 
         recorder = Recorder(self.platform, self.fused, follow)
         tensors = self.program.run(None, Calls(recorder), recorder).tensors
+        views = {key: recorder.view(x) for key, x in tensors.items() if key not in self._unwritten}
         with torch.no_grad():
-            return run.outputs({key: recorder.view(x) for key, x in tensors.items()})
+            return run.outputs(views)
 
 
 def _shapes(node: Node) -> list[tuple[int, ...]]:

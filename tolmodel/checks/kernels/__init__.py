@@ -1,0 +1,1 @@
+"""`check`: one kernel against its plain reference, with a band for each element."""

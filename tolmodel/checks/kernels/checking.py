@@ -1,0 +1,92 @@
+"""The public call. It imports torch when it is called."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tolmodel.checks.kernels.report import Checked
+from tolmodel.describe import values
+from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
+from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
+from tolmodel.errors import ToleranceWarning, require_torch
+
+
+def check(
+    kernel: Callable[..., Any],
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    gradients: bool = False,
+    grad_outputs: Any = None,
+    flake_rate: float = DEFAULT_FLAKE_RATE,
+    fused: bool = False,
+    library: object = None,
+    hardware: object = None,
+    input_precision: object = None,
+    input_rounding: str | None = None,
+    fast_accum: bool | None = None,
+) -> Checked:
+    """Assert that `kernel` differs from `fn` in float64 by no more than rounding explains.
+
+        check(my_kernel, lambda x, w: F.gelu(x @ w), x, w)
+
+    Each element has its own band, and the bias, gain and RMS of the errors are tested over each
+    output and along its axes. Returns a report of what was used and what would have shown.
+
+    Args:
+        kernel: The code under test, a function or a module. It is called once, on copies.
+        fn: The plain reference code in torch, a function or a module.
+        args, kwargs: The arguments of both, in the dtypes under test. They are only read.
+        gradients: Also compare the gradient of each argument and of a module's parameters. If some
+            arguments require a gradient, only those get one.
+        grad_outputs: The gradient that arrives at each output: standard normal by default, and 1
+            for a scalar.
+        flake_rate: The most often that a correct kernel fails, over all outputs and tests together.
+        fused: Accept only kernels that keep float32 inside. By default those that round after each
+            op, as eager torch does, pass too.
+        library: "torch", "jax", "numpy" or "triton": whose ops, with their defaults, must pass.
+        hardware: As for `recommend`. By default, the device that the tensors are on.
+        input_precision: "tf32", "bf16" or "ieee": what float32 products cut their operands to. By
+            default, what `library` does on `hardware`; for torch, its flags as each op runs.
+        input_rounding: "nearest" or "truncate", for that cut. By default both are covered.
+        fast_accum: Whether fp8 products keep a narrow running sum. By default, as `fn` asks.
+
+    Raises:
+        AssertionError: Rounding does not explain a result. The message says where, and likely why.
+        NotImplementedError: The rounding of an op of `fn` is not known; see `register_rule`.
+    """
+    __tracebackhide__ = True
+    for name, function in (("kernel", kernel), ("fn", fn)):
+        if not callable(function):
+            raise TypeError(
+                f"{name} must be a function or a module, as in check(kernel, fn, *args); "
+                f"got {type(function).__name__}"
+            )
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict of keyword arguments; got {kwargs!r:.60}")
+    stated = {
+        "library": library,
+        "hardware": hardware,
+        "input_precision": input_precision,
+        "input_rounding": input_rounding,
+        "fast_accum": fast_accum,
+    }
+    platform = {
+        name: PRODUCT_ARGUMENTS[name](x, name) for name, x in stated.items() if x is not None
+    }
+    gradients = values.flag(gradients, "gradients") or grad_outputs is not None
+    fused, flake_rate = values.flag(fused, "fused"), values.flake_rate(flake_rate)
+    require_torch("check")
+    from tolmodel.checks.kernels import comparing, running
+
+    # From here on, the kernel and fn take and return torch tensors.
+    program: Any = running.Observed.of(fn, args, kwargs or {}, gradients, grad_outputs)
+    with np.errstate(all="ignore"):
+        report = comparing.compare(kernel, program, platform, fused, flake_rate)
+    if not report.passed:
+        raise AssertionError(report.explain())
+    for warning in report.warnings:
+        warnings.warn(warning, ToleranceWarning, stacklevel=2)
+    return report

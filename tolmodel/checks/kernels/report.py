@@ -1,0 +1,137 @@
+"""What `check` found."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tolmodel.report.layout import Page, Paged, Section, finite
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One output, gradient or written argument.
+
+    `used` is the largest share of any limit, and `tests` that of each: "element", "bias", "gain"
+    and "RMS". `smallest_gain` is the least relative error, up or down on every element of what the
+    kernel returned, that would have failed; None for integers. `unbounded` counts the elements that
+    could have held anything. `failure` says where and how far, and `cause` why.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    used: float
+    tests: Mapping[str, float]
+    smallest_gain: float | None
+    unbounded: int = 0
+    note: str = ""
+    failure: str = ""
+    cause: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        gain = self.smallest_gain
+        return asdict(self) | {
+            "shape": list(self.shape),
+            "used": finite(self.used),
+            "tests": {name: finite(x) for name, x in self.tests.items()},
+            "smallest_gain": None if gain is None else finite(gain),
+        }
+
+    def __str__(self) -> str:
+        shares = ", ".join(f"{test} {used:.2g}" for test, used in self.tests.items())
+        if self.smallest_gain is None:
+            seen = f"{self.unbounded:,} elements are too near a tie to compare"
+        else:
+            seen = f"smallest gain that would have failed: {percent(self.smallest_gain)}"
+        return f"used {self.used:.2g} of its limits ({shares}); {seen}"
+
+
+@dataclass(frozen=True, repr=False)
+class Checked(Paged):
+    """`outputs` has the outputs and the arguments written to, and `gradients` the rest."""
+
+    outputs: tuple[Compared, ...]
+    gradients: tuple[Compared, ...]
+    flake_rate: float
+    fused: bool
+    platform: Mapping[str, str]
+    runs: int
+    warnings: tuple[str, ...] = ()
+    mismatches: tuple[str, ...] = ()
+
+    @property
+    def results(self) -> tuple[Compared, ...]:
+        return self.outputs + self.gradients
+
+    @property
+    def passed(self) -> bool:
+        return not self.mismatches and not any(x.failure for x in self.results)
+
+    @property
+    def used(self) -> float:
+        """The largest share of any limit."""
+        return max((x.used for x in self.results), default=0.0)
+
+    @property
+    def smallest_gain(self) -> float | None:
+        """The least gain that would have failed whichever one result had it."""
+        gains = [x.smallest_gain for x in self.results if x.smallest_gain is not None]
+        return max(gains, default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for strict JSON."""
+        gain = self.smallest_gain
+        return {
+            "passed": self.passed,
+            "used": finite(self.used),
+            "smallest_gain": None if gain is None else finite(gain),
+            "outputs": [x.to_dict() for x in self.outputs],
+            "gradients": [x.to_dict() for x in self.gradients],
+            "flake_rate": self.flake_rate,
+            "fused": self.fused,
+            "platform": dict(self.platform),
+            "runs": self.runs,
+            "warnings": list(self.warnings),
+        }
+
+    def __repr__(self) -> str:
+        return f"Checked(passed={self.passed}, used={self.used:.2g}, results={len(self.results)})"
+
+    def _page(self) -> Page:
+        failed = [x for x in self.results if x.failure]
+        if self.mismatches:
+            return Page("The kernel does not return what fn does.", self.mismatches, [])
+        platform = ", ".join(f"{name}={value!r}" for name, value in self.platform.items())
+        inside = (
+            "keeps float32 inside" if self.fused else "may round after each op, as eager torch does"
+        )
+        method = [
+            f"The truth is fn in float64. Each element's deviation comes from {self.runs} replays "
+            "with a random error in place of each rounding.",
+            f"A correct kernel {inside} (fused={self.fused}), with {platform}.",
+            f"It fails at most {self.flake_rate:g} of checks, over all elements and the bias, gain "
+            "and RMS of each result and of its slices.",
+        ]
+        names = ", ".join(x.name for x in failed)
+        return Page(
+            f"Rounding does not explain the kernel's {names:.300}."
+            if failed
+            else f"The kernel is within rounding of fn: it used {self.used:.2g} of its limits.",
+            [],
+            [
+                *(
+                    Section(x.name, [("", x.failure), ("", f"Likeliest cause: {x.cause}.")])
+                    for x in failed
+                ),
+                Section(
+                    "Within rounding", [(x.name, str(x)) for x in self.results if not x.failure]
+                ),
+                Section("Notes", [(x.name, x.note) for x in self.results if x.note]),
+                Section("Warnings", [("", x) for x in self.warnings]),
+                Section("Method", [("", x) for x in method]),
+            ],
+        )
+
+
+def percent(gain: float) -> str:
+    return f"{100 * gain:.3g}%" if finite(gain) is not None else "none"
