@@ -86,6 +86,11 @@ class Family(ABC):
         self.device, self.resources = device, resources
 
     @property
+    def library(self) -> str:
+        """Whose arrays `callers` hands to a kernel."""
+        return "torch"
+
+    @property
     def outputs(self) -> int:
         """The elements of one whole trial."""
         return math.prod(self.result_shape) if self.problem.has_tensors else self.problem.numel

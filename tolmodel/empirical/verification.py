@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from torch import Tensor
+from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
 from tolmodel.describe.problem import Problem
@@ -15,9 +19,11 @@ from tolmodel.empirical.families import FAMILIES
 from tolmodel.empirical.family import Callback, CannotRun, Family, Runner
 from tolmodel.empirical.trials import Plan, Tally, affordable, comparisons, plan
 from tolmodel.formats import Array, fp64
+from tolmodel.formats.arrays import library_of
 from tolmodel.report.faults import CAUGHT, any_of
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import DeviceResult, Verification
+from tolmodel.tracing.arrays import as_array, as_tensor
 
 # Estimated seconds on each device: for the correct kernels, and at most for each fault.
 _SECONDS, _FAULT_SECONDS = 2.0, 0.4
@@ -90,13 +96,36 @@ def _unsuited(problem: Problem, device: Device) -> str | None:
 
 def _planned(request: Request, family: Family) -> tuple[list[Runner], list[Runner], Plan]:
     """The kernels, the references, and the sizes of their trials."""
-    kernels = family.kernels() if request.kernel is None else [family.callers(request.kernel)]
+    kernels = family.kernels() if request.kernel is None else [_callers(family, request.kernel)]
     if not family.device.is_cpu and all(runner.emulated for runner in kernels):
         raise CannotRun("torch has no kernel of this description; its emulation runs on the CPU")
     sides = affordable(kernels, _SECONDS), affordable(family.references(), _SECONDS)
     # The caller's kernel sees one trial at a time, as it would in the test.
     merge = request.kernel is None
     return *sides, plan(family, *sides, _SECONDS, request.trials, request.elements, merge)
+
+
+def _callers(family: Family, kernel: Callback) -> Runner:
+    """The caller's kernel, which takes and returns the arrays of the tolerance's library."""
+    problem, library = family.problem, family.kernel.library
+    if library not in ("jax", "numpy") or library == family.library:
+        return family.callers(kernel)
+
+    @wraps(kernel)
+    def on_tensors(*args: Any, **kwargs: Any) -> Any:
+        given = pytree.tree_map_only(Tensor, lambda x: as_array(x, library), (args, kwargs))
+        try:
+            result = kernel(*given[0], **given[1])
+        except (TypeError, AttributeError):
+            if "library" in problem.stated:
+                raise
+            # Only the inputs named the library, and a torch kernel has always been welcome there.
+            with suppress(TypeError, AttributeError):
+                return kernel(*args, **kwargs)
+            raise
+        return pytree.tree_map(lambda x: x if library_of(x) == "torch" else as_tensor(x), result)
+
+    return family.callers(on_tensors)
 
 
 def errors(request: Request, device: object) -> Iterator[tuple[Array, Array]]:

@@ -22,6 +22,9 @@ FAST_ACCUM_BY_DEFAULT = ("triton",)
 # JAX scans runs of this length in sequence, and then their totals likewise. Its CPU result was
 # reproduced bit for bit that way; lax.associative_scan, its GPU form, errs less.
 JAX_SCAN_RUN = 16
+# XLA's own 16-bit sum, which jnp.sum avoids but a gradient does not, keeps the 16 bits. On a CPU it
+# adds blocks of this length along each axis, and then their totals likewise (measured).
+XLA_SUM_RUN = 32
 
 
 class NarrowSum(NamedTuple):

@@ -135,7 +135,7 @@ def _analyse(
     if excess:
         steps.append(
             Step(
-                "Eager torch errs more than random roundings explain",
+                f"Eager {problem['program'].library} errs more than random roundings explain",
                 f"by up to {excess:.3g}; another order may err as much again",
             )
         )
@@ -180,8 +180,9 @@ def _eager_excess(
     for error, exact, deviation in one.errors(one.eager, one.exact, one.deviation):
         if not error.sum().isfinite():
             raise NoUsefulTolerance(
-                f"in eager torch the {name} overflows or is NaN where the true result is not. "
-                "Scale the inputs down, or pass fused=True if the kernel keeps float32 inside."
+                f"in eager {problem['program'].library} the {name} overflows or is NaN where the "
+                "true result is not. Scale the inputs down, or pass fused=True if the kernel keeps "
+                "float32 inside."
             )
         # Less the last rounding, the float32 work that is left out, and a turned decision.
         # In float64 the true result is itself rounded.
@@ -242,7 +243,7 @@ def _assumptions(problem: Problem, one: Evidence) -> tuple[str, ...]:
     found = [
         "fused=True: the kernel keeps float32 inside, and rounds only what it returns"
         if problem["fused"]
-        else "fused=False: the kernel may round after each op, as eager torch does, or after fewer",
+        else "fused=False: the kernel may round after each op, as eager code does, or after fewer",
         f"hardware={problem.kernel.hardware}: sums and products may add in any order on it",
         *problem["products"],
         "The tail beyond the simulated runs is assumed: each element's error is normal, with a "
@@ -293,7 +294,7 @@ def _warnings(one: Evidence, simulation: Simulation, excess: float) -> tuple[str
         where = (
             f"The accumulator of {', '.join(stalls)} can stall"
             if stalls
-            else f"Eager torch errs by {excess:.3g}, more than random roundings explain: a sum "
+            else f"Eager code errs by {excess:.3g}, more than random roundings explain: a sum "
             "stalls, its errors repeat, or a step overflows"
         )
         found.append(

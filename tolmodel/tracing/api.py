@@ -21,13 +21,13 @@ def recommend_for(
     gradients: bool = False,
     grad_outputs: Any = None,
     hardware: object = "any",
-    library: object = "torch",
+    library: object = None,
     input_precision: object = None,
     input_rounding: str | None = None,
     fast_accum: bool | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """A `Tolerance` for each output of any torch function, in the outputs' own structure.
+    """A `Tolerance` for each output of any torch or JAX function, in the outputs' own structure.
 
     Outputs that are not floating-point tensors get None. Each pair keeps `flake_rate` by itself.
 
@@ -36,7 +36,8 @@ def recommend_for(
 
     Args:
         fn: The plain reference code, a function or a module; never the kernel under test.
-        args, kwargs: Its arguments, in the dtypes under test. They are only read.
+        args, kwargs: Its arguments, in the dtypes under test. They are only read. For JAX they
+            are pytrees, whose floating-point arrays are traced.
         reference: What `expected` is: "kernel" (another correct implementation), "exact",
             "rounded", or a dtype to run `fn` in.
         fused: Cover only kernels that keep float32 inside. By default the pair also covers those
@@ -47,6 +48,7 @@ def recommend_for(
             for a scalar. The result's `.grad_outputs` holds those used.
         hardware: "any", "cpu", a card, an architecture or a `torch.device`, as for `recommend`.
         library: "torch", "jax", "numpy" or "triton": whose ops, with their defaults, must pass.
+            By default, the library that `fn` is written in.
         input_precision: "tf32", "bf16" or "ieee": what float32 products cut their operands to. By
             default, what `library` does on `hardware`; for torch, its flags as each op runs.
         input_rounding: "nearest" or "truncate", for that cut. By default both are covered.
@@ -58,7 +60,7 @@ def recommend_for(
         ValueError: Work leaves torch or the thread, or the replay would not fit in memory.
     """
     if not callable(fn):
-        raise TypeError(f"fn must be a torch function or module; got {fn!r:.60}")
+        raise TypeError(f"fn must be a torch or JAX function, or a module; got {fn!r:.60}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of fn's keyword arguments; got {kwargs!r:.60}")
     options: dict[str, Any] = {
@@ -86,9 +88,11 @@ def recommend_for(
     stated |= {"kwargs": ...} if kwargs else {}
     stated |= {} if grad_outputs is None else {"grad_outputs": ...}
     require_torch("recommend_for")
-    from tolmodel.tracing import memory, program, recommendation
+    from tolmodel.tracing import dispatch, memory, recommendation
 
-    traced = program.Program.of(fn, args, kwargs or {}, bool(options["gradients"]), grad_outputs)
+    traced = dispatch.program_of(fn, args, kwargs or {}, options["gradients"], grad_outputs)
+    if options.setdefault("library", traced.library) == traced.library:
+        stated.pop("library", None)
     with memory.explained(), np.errstate(all="ignore"):
         answer, found = recommendation.recommend(traced, options, stated)
     for warning in found:

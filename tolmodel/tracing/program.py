@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ class Results:
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """`fn` is None once pickling has lost it. The tensors are held without a copy."""
+
+    library: ClassVar[str] = "torch"
 
     fn: Callable[..., Any] | None
     name: str

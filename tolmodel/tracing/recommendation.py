@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import build_kernel, build_reference
 from tolmodel.describe.problem import Problem
@@ -71,17 +69,15 @@ def recommend(
         warnings.append(jump_warning(ops) + "Correct kernels may return different integers.")
 
     outputs = [found.get(("output", place)) for place in range(len(results.names))]
-    answer = pytree.tree_unflatten(outputs, results.structure)
+    answer = results.structure.unflatten(outputs)
     if program.gradients:
         each = {
-            name: pytree.tree_unflatten(map(found.get, keys), structure)
+            name: structure.unflatten(map(found.get, keys))
             for name, (structure, keys) in results.inputs.items()
         }
         named = {name: entry for name, entry in each.items() if isinstance(name, str)}
         gradients = Gradients((each[i] for i in range(len(program.args))), named)
-        answer = WithGradients(
-            answer, gradients, pytree.tree_unflatten(results.grad_outputs, results.structure)
-        )
+        answer = WithGradients(answer, gradients, results.structure.unflatten(results.grad_outputs))
     return answer, list(dict.fromkeys(warnings))
 
 

@@ -20,7 +20,7 @@ from tolmodel.platforms.intermediates import (
     stored_narrow,
 )
 from tolmodel.platforms.libraries import narrow_sum
-from tolmodel.tracing import device_ops, memory, rules, settings
+from tolmodel.tracing import approximations, device_ops, memory, rules, settings
 from tolmodel.tracing.context import SHORT
 from tolmodel.tracing.graph import (
     History,
@@ -184,7 +184,8 @@ class Recorder(Guard):
                 formats[place] = None
             elif fmt.precision >= bf16.precision:
                 formats[place] = widened(fmt) if self.fused else stored or fmt
-        operands, fast = self._product
+        origin, (operands, fast) = settings.ORIGIN.get(), self._product
+        label, operands = origin.label or label, operands or origin.operands
         multiplied = operands or (reads[0].format if reads else None)
         kernel = settings.kernel_of(self.platform, rule.layer, multiplied)
         if fast and "fast_accum" not in self.platform:
@@ -194,6 +195,7 @@ class Recorder(Guard):
         node.operands = operands
         if narrow != node.wide:
             _narrow_inside(node)
+        node.rule = approximations.of_library(node)
         if rule.jump == "soft" and not before.roundings and not rules.inexact_scalars(node):
             node.rule = replace(rule, jump=None, decides=None)
         self._trace_history(node)

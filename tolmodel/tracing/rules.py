@@ -30,6 +30,8 @@ aten = torch.ops.aten
 EXACT, ROUNDED = Rule("exact"), Rule("pointwise")
 # These keep a Python number in float32, and its rounding is a relative error of their result.
 SCALING = ("mul", "div", "leaky_relu")
+# Under this, a number stands for minus infinity.
+MASKED_BELOW = -9.9e8
 
 
 def _each(names: str, rule: Any) -> dict[str, Any]:
@@ -327,7 +329,7 @@ def _all(value: Any, test: Callable[[Tensor], Tensor]) -> bool:
 
 def _is_mask(x: Tensor) -> Tensor:
     """Zero, or one of the usual stand-ins for minus infinity: the sum is then masked out."""
-    return (x == 0) | (x < -9.9e8) | (x == -fp16.max)
+    return (x == 0) | (x < MASKED_BELOW) | (x == -fp16.max)
 
 
 def _is_power_of_two(x: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """The platform as an op finds it: what the caller stated, and torch's flags at that moment."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +16,34 @@ from tolmodel.platforms.hardware import has_tf32
 ARGUMENTS = ("hardware", "library", "input_precision", "input_rounding", "fast_accum")
 
 
+class Origin(NamedTuple):
+    """The op of another library that the present torch ops stand for.
+
+    A product has `operands` in this format, and `cut` gives its input precision on some hardware.
+    """
+
+    label: str = ""
+    operands: Format | None = None
+    cut: Callable[[str], Format | None] = lambda hardware: None
+
+
+_OWN = Origin()
+ORIGIN = ContextVar("origin", default=_OWN)
+
+
+@contextmanager
+def lowered(**facts: Any) -> Iterator[None]:
+    token = ORIGIN.set(ORIGIN.get()._replace(**facts))
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)
+
+
 def kernel_of(platform: Mapping[str, Any], op: str, operands: Format | None) -> Kernel:
     """The description of one op. Its formats are filled in where its sums are modelled."""
+    if operands == fp32 and (cut := ORIGIN.get().cut(platform.get("hardware", "any"))):
+        platform = {"input_precision": cut, **platform}
     kernel = _built(
         tuple((x, platform[x]) for x in ARGUMENTS if x in platform), op, operands or fp32
     )

@@ -29,9 +29,9 @@ class Trace:
         self.views = {key: x for key, x in views.items() if key not in self._unwritten}
         # What eager torch returned.
         self.eager = {key: recorder.current(x) for key, x in self.results.tensors.items()}
-        if calls.replaced:
-            # That run had stand-ins for some of torch's own kernels.
-            real = program.run(None, guard := Guard()).tensors
+        if calls.replaced or program.library != "torch":
+            # That run had stand-ins for some of the library's own kernels.
+            real = program.run(program.fn, guard := Guard()).tensors
             self.eager |= {key: guard.current(x) for key, x in real.items() if key in self.eager}
         self.recorded, self.branches = recorder.nodes, recorder.branches
         self.nodes = annotate(recorder.nodes, list(self.views.values()))

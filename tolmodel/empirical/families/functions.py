@@ -1,4 +1,4 @@
-"""A traced function: eager torch, the same ops in float32, or the caller's kernel."""
+"""A traced function: its eager run, the same ops in float32, or the caller's kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -43,7 +43,7 @@ class Function(Family):
             "a copy.deepcopy of it instead, or call recommend_for again."
         )
         try:
-            trace = Trace(program, {}, fused=False)
+            trace = Trace(program, {"library": program.library}, fused=False)
         except RuntimeError as error:
             raise ValueError(
                 f"{program.name} ran for recommend_for, but now fails: {error}. {advice}"
@@ -62,6 +62,10 @@ class Function(Family):
 
     def _replayed(self, work: torch.dtype) -> Array:
         return as_float64(self._trace.replay(Run(work=work))[self.problem["key"]]).ravel()
+
+    @property
+    def library(self) -> str:
+        return self._program.library
 
     @property
     def outputs(self) -> int:
@@ -100,7 +104,8 @@ class Function(Family):
         out, key = self.problem.dtype, self.problem["key"]
         wide = self._runner("the same ops with float32 inside", lambda: cast(self._wide, out))
         if self.problem["covers_eager"]:
-            return [self._runner("eager torch", as_float64(self._trace.eager[key]).ravel), wide]
+            eager = as_float64(self._trace.eager[key]).ravel
+            return [self._runner(f"eager {self._program.library}", eager), wide]
         return [wide, self._runner("the same with float64 inside", lambda: cast(self._exact, out))]
 
     def references(self) -> list[Runner]:

@@ -1,0 +1,35 @@
+"""Whose function it is: torch's or JAX's."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from tolmodel.tracing.guard import Guard
+from tolmodel.tracing.program import Program
+
+
+def program_of(
+    fn: Any, args: Any, kwargs: Mapping[str, Any], gradients: bool, grad_outputs: Any
+) -> Program:
+    if not _is_jax(fn, args, kwargs):
+        return Program.of(fn, args, kwargs, gradients, grad_outputs)
+    from tolmodel.tracing.jaxpr.program import JaxProgram
+
+    return JaxProgram.of(fn, args, kwargs, gradients, grad_outputs)
+
+
+def _is_jax(fn: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    jax, leaves = sys.modules.get("jax"), pytree.tree_leaves((args, kwargs))
+    if not jax or any(isinstance(x, torch.Tensor | torch.nn.Module) for x in (fn, *leaves)):
+        return False
+    leaves = jax.tree.leaves([fn, *leaves])
+    if any(isinstance(x, jax.Array) for x in leaves):
+        return True
+    if not any(isinstance(x, np.ndarray) for x in leaves):
+        return False
+    # Either library's code may take numpy arrays, so only what it returns can tell.
+    return not Program.of(fn, args, kwargs, False, None).run(None, Guard()).has_tensor

@@ -1,0 +1,1 @@
+"""JAX functions, lowered from their jaxprs to the torch ops that the tracer follows."""

@@ -1,0 +1,166 @@
+"""A JAX function with its arguments, which the tracer runs as it does a torch one."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import tree_util
+from torch import Tensor
+
+from tolmodel.tracing import memory
+from tolmodel.tracing.arrays import as_tensor
+from tolmodel.tracing.jaxpr.interpreter import Interpreter, is_inexact
+from tolmodel.tracing.program import Key, Program, Results, _is_float
+
+
+@dataclass
+class _Outputs:
+    """What a call of the function tells of its outputs, beside their values."""
+
+    structure: Any = None
+    names: tuple[str, ...] = ()
+    has_array: bool = False
+    # The places of the floating-point ones, and the gradient that arrived at each output.
+    places: tuple[int, ...] = ()
+    upstream: tuple[Any, ...] = ()
+
+
+class JaxProgram(Program):
+    """Floating-point arrays are traced. Any other argument reaches the function as it is."""
+
+    library: ClassVar[str] = "jax"
+
+    @classmethod
+    def of(cls, fn: Any, args: Any, kwargs: Any, gradients: bool, grad_outputs: Any) -> Program:
+        for x in filter(_is_traced, jax.tree.leaves((args, kwargs))):
+            if isinstance(x, jax.core.Tracer):
+                raise TypeError(
+                    "fn's arguments must be real arrays: call this outside jit and grad"
+                )
+            memory.check(x.size, torch.device("cpu"), "one of fn's arrays")
+        return super().of(fn, args, kwargs, gradients, grad_outputs)
+
+    @cached_property
+    def _arrays(self) -> list[Any]:
+        leaves = jax.tree.leaves((self.args, dict(self.kwargs)))
+        return [jnp.asarray(x) for x in leaves if _is_traced(x)]
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        return list(map(as_tensor, self._arrays))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._tensors
+
+    @cached_property
+    def _staged(self) -> tuple[Any, _Outputs]:
+        outputs = _Outputs()
+        try:
+            return jax.make_jaxpr(self._flat(self.fn, outputs))(*self._arrays), outputs
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+            raise TypeError(
+                f"{self.name} must be torch code, or JAX code that jax.jit can trace: with "
+                "jax.numpy for numpy, and lax.cond or jnp.where for a branch on an array. "
+                f"{str(error).splitlines()[0]}"
+            ) from error
+
+    def run(
+        self, fn: Any = None, *modes: AbstractContextManager[Any], copy: bool = False
+    ) -> Results:
+        """Call `fn` in JAX itself; or else lower the program's own function, under `modes`."""
+        if fn is None:
+            (jaxpr, outputs), tensors = self._staged, self.tensors
+            with torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode)
+                [found] = Interpreter().evaluate(jaxpr, [tensors])
+                found = [x.contiguous() for x in found]
+        else:
+            # Copies, since a function may donate its arguments.
+            call = self._flat(fn, outputs := _Outputs())
+            found = list(map(as_tensor, call(*map(jnp.copy, self._arrays))))
+        inputs = self._inputs() if self.gradients else {}
+        keys = [("output", place) for place in outputs.places]
+        # JAX flattens keyword arguments in the order of their names.
+        names = [*range(len(self.args)), *sorted(self.kwargs)] if inputs else []
+        keys += [key for name in names for key in inputs[name][1] if key]
+        return Results(
+            {key: x for key, x in zip(keys, found, strict=True) if _is_float(x)},
+            outputs.structure,
+            list(outputs.names),
+            outputs.has_array,
+            list(outputs.upstream),
+            inputs,
+        )
+
+    def _flat(self, fn: Any, outputs: _Outputs) -> Callable[..., list[Any]]:
+        """From the traced arrays to the floating-point outputs, and then the gradients."""
+        leaves, structure = jax.tree.flatten((self.args, dict(self.kwargs)))
+
+        def forward(*arrays: Any) -> list[Any]:
+            given = iter(arrays)
+            passed = [next(given) if _is_traced(x) else x for x in leaves]
+            args, kwargs = jax.tree.unflatten(structure, passed)
+            paths, outputs.structure = tree_util.tree_flatten_with_path(fn(*args, **kwargs))
+            outputs.names = tuple(tree_util.keystr(path) for path, _ in paths)
+            outputs.has_array = any(isinstance(x, jax.Array) for _, x in paths)
+            outputs.places = tuple(i for i, (_, x) in enumerate(paths) if is_inexact(x))
+            return [paths[place][1] for place in outputs.places]
+
+        def with_gradients(*arrays: Any) -> list[Any]:
+            if not arrays:
+                raise ValueError("gradients=True needs a floating-point array among the arguments")
+            found, backward = jax.vjp(forward, *arrays)
+            with jax.ensure_compile_time_eval():
+                upstream = self._arriving(found, outputs)
+            by_place = dict(zip(outputs.places, upstream, strict=True))
+            outputs.upstream = tuple(map(by_place.get, range(len(outputs.names))))
+            return [*found, *backward(upstream)]
+
+        return with_gradients if self.gradients else forward
+
+    def _arriving(self, found: list[Any], outputs: _Outputs) -> list[Any]:
+        """The gradient that arrives at each floating-point output."""
+        if not found:
+            raise ValueError("gradients=True, but fn has no floating-point output")
+        if self.grad_outputs is None:
+            rng = np.random.default_rng(0)
+            given = [rng.standard_normal(x.shape, np.float32) if x.ndim else 1.0 for x in found]
+        else:
+            given = jax.tree.leaves(self.grad_outputs, is_leaf=lambda x: x is None)
+            if len(given) == len(outputs.names):
+                given = [given[place] for place in outputs.places]
+            elif len(given) != len(found):
+                given = jax.tree.leaves(given)
+        if len(given) != len(found):
+            raise ValueError(f"grad_outputs has {len(given)} arrays; fn has {len(found)} outputs")
+        upstream = []
+        for x, grad in zip(found, given, strict=True):
+            if grad is not None and np.shape(grad) != x.shape:
+                raise ValueError(f"grad_outputs must be shaped like fn's outputs: {x.shape}")
+            values = np.zeros(x.shape) if grad is None else np.asarray(grad)
+            upstream.append(jnp.asarray(values.astype(x.dtype)))
+        return upstream
+
+    def _inputs(self) -> dict[int | str, tuple[Any, list[Key | None]]]:
+        inputs: dict[Any, Any] = {}
+        for name, value in (*enumerate(self.args), *self.kwargs.items()):
+            paths, structure = tree_util.tree_flatten_with_path(value)
+            prefix = f"{'input ' * isinstance(name, int)}{name}"
+            keys: list[Key | None] = [
+                ("gradient", prefix + tree_util.keystr(path)) if _is_traced(x) else None
+                for path, x in paths
+            ]
+            inputs[name] = structure, keys
+        return inputs
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and is_inexact(x)
