@@ -70,6 +70,7 @@ def check(actual: Any, expected: Any, tol: Tolerance) -> None:
             "For a plain atol and rtol, use torch.testing.assert_close"
         )
     typed = hasattr(expected, "dtype")
+    actual, expected = elements.as_real(actual, expected)
     actual, expected = elements.as_array(actual, "actual"), elements.as_array(expected, "expected")
     if (shape := tuple(actual.shape)) != tuple(expected.shape):
         raise NotClose(f"shapes differ: actual is {shape}, expected {tuple(expected.shape)}", tol)

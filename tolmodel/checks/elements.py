@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tolmodel.describe import layout
-from tolmodel.formats import Array, array_format, as_float64, check_dense, gather, one_array
+from tolmodel.formats import (
+    Array,
+    along_modulus,
+    array_format,
+    as_float64,
+    check_dense,
+    gather,
+    one_array,
+)
 
 # The limits on averages stop narrowing long before this many elements.
 _SAMPLE = 2**17
@@ -29,8 +37,30 @@ def as_array(values: Any, argument: str) -> Any:
     return array
 
 
+@np.errstate(all="ignore")
+def as_real(actual: Any, expected: Any) -> tuple[Any, Any]:
+    """Two complex arrays as |expected|, and that moved by |actual - expected|. Others are kept."""
+    kinds = [str(getattr(x, "dtype", type(x))) for x in (actual, expected)]
+    if not all("complex" in kind for kind in kinds):
+        return actual, expected
+    a, e = (
+        np.asarray(
+            x.detach().cpu().cdouble().resolve_conj() if hasattr(x, "detach") else x, complex
+        )
+        for x in (actual, expected)
+    )
+    if a.shape != e.shape:
+        return a.real, e.real
+    stored = np.float32 if "complex64" in kinds[1] else np.float64
+    size = np.abs(e).astype(np.float16 if "complex32" in kinds[1] else stored)
+    # An infinity must be the same on both sides.
+    moved = np.where(np.isfinite(e), along_modulus(a, e) - np.abs(e) + size, np.nan)
+    return np.where(a == e, size, moved), np.asarray(size)
+
+
 def as_pair(actual: Any, expected: Any) -> tuple[Any, Any]:
     """Both sides as arrays of one shape, with something in them."""
+    actual, expected = as_real(actual, expected)
     actual, expected = as_array(actual, "actual"), as_array(expected, "expected")
     if (shape := tuple(actual.shape)) != tuple(expected.shape):
         raise ValueError(f"shapes differ: actual is {shape}, expected {tuple(expected.shape)}")

@@ -1,6 +1,7 @@
 """What a number format is: spacing, rounding and names."""
 
 from tolmodel.formats.arrays import (
+    along_modulus,
     array_format,
     as_bytes,
     as_float64,

@@ -16,6 +16,16 @@ def as_float64(values: Any) -> Array:
     return np.asarray(values, np.float64)
 
 
+def along_modulus(actual: Any, expected: Any) -> Any:
+    """A real array that differs from |expected| by |actual - expected|, outward or inward as it.
+
+    Complex results are compared through it. Both are torch tensors, or both numpy arrays.
+    """
+    error = actual - expected
+    inward = (error * expected.conj()).real < 0
+    return abs(expected) + abs(error) * (1 - 2 * inward)
+
+
 def as_bytes(tensor: Any) -> Any:
     """A view of a torch tensor of one-byte values."""
     return tensor.view(sys.modules["torch"].uint8)

@@ -17,6 +17,7 @@ from tolmodel.model.errors.distributions import Cast, ScenarioMixture
 from tolmodel.model.fit import Fit, fit
 from tolmodel.model.numerics import power_below
 from tolmodel.model.output_faults import output_faults
+from tolmodel.tracing import ambiguity
 from tolmodel.tracing.evidence import Evidence
 from tolmodel.tracing.simulation import Simulation
 
@@ -78,7 +79,10 @@ def _analyse(
     found = spread(
         exact, one.deviation.cpu().numpy(), one.freedom, independent, problem.element_rate
     )
-    sides = 2 if _reference_errs(problem, one) else 1
+    # A complex result's last roundings are in its deviation, which is that of the error's modulus.
+    # No split of a variance between two parts has a longer tail than all of it in one.
+    real, reference = one.complex is None, problem.reference.format
+    sides = 2 if _reference_errs(problem, one) or (not real and reference == out) else 1
     unit = power_below(max(found.deviation.max(), out.unit_roundoff * magnitude))
     left_out = found.value * out.unit_roundoff * LEFT_OUT * bool(one.history.roundings)
     each = np.hypot(found.deviation, left_out) / unit
@@ -89,13 +93,12 @@ def _analyse(
         variance=sides * each**2,
         cap=sides * each * math.sqrt(3 * count) if bounded else np.where(each, np.inf, 0),
     )
-    reference = problem.reference.format
     dist = ScenarioMixture(
         found.count / numel,
         np.maximum(found.value - radius, 0) if sides == 2 else found.value,
         error.map(lambda x: x + 0 * each),
-        Cast(out),
-        Cast(reference) if reference else None,
+        Cast(out) if real else None,
+        Cast(reference) if reference and real else None,
         unit=unit,
         noisy_reference=sides == 2,
         magnitude=magnitude,
@@ -148,7 +151,7 @@ def _analyse(
         partial(output_faults, some, expected, out, weight=weight, casts=not out.holds(fp32)),
         assumptions=_assumptions(problem, one),
         warnings=_warnings(
-            one, simulation, excess * (excess > _usual_error(problem, one, magnitude))
+            one, simulation, excess * (excess > _usual_error(problem, one, magnitude)), magnitude
         ),
     )
 
@@ -258,6 +261,8 @@ def _assumptions(problem: Problem, one: Evidence) -> tuple[str, ...]:
             "The gradient arriving at each output is standard normal, or 1 for a scalar; pass "
             "grad_outputs for any other"
         )
+    if one.complex is not None:
+        found.append("The result is complex: the pair is for the modulus of each element's error")
     if not one.jump and (soft := _jumps(one, "soft")):
         found.append(
             f"No decision of {soft} that changes the result is near its threshold; on other "
@@ -277,9 +282,13 @@ def jump_warning(ops: str) -> str:
     )
 
 
-def _warnings(one: Evidence, simulation: Simulation, excess: float) -> tuple[str, ...]:
-    found = []
-    if one.jump > one.typical or _jumps(one, "hard"):
+def _warnings(
+    one: Evidence, simulation: Simulation, excess: float, magnitude: float
+) -> tuple[str, ...]:
+    found = ambiguity.advice(one.history, one.jump, one.typical, magnitude)
+    # Eager torch may have chosen otherwise.
+    excess *= not found
+    if (one.jump > one.typical and not found) or _jumps(one, "hard"):
         covered = (
             f"covers steps of {one.jump:.3g}, and so is wide"
             if one.jump

@@ -49,7 +49,8 @@ class Calls(TorchFunctionMode):
         if func in _SETTERS:
             recorder.restore_later(args[0])
         if func in _EXPORTS or func is Tensor.tolist:
-            store, floats = recorder.stores.get(storage_of(args[0])), args[0].is_floating_point()
+            store = recorder.stores.get(storage_of(args[0]))
+            floats = args[0].is_floating_point() or args[0].is_complex()
             rounded = bool(store and store.history.roundings)
             if floats and (rounded or func in _EXPORTS):
                 raise ValueError(f"fn calls {func.__name__}() on a tensor. {UNFOLLOWED}")
@@ -75,4 +76,4 @@ def _has_floats(x: Tensor) -> bool:
     if torch.nn.parameter.is_lazy(x):
         raise ValueError(LAZY)
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
-    return not wrapped and x.is_floating_point() and torch._C._has_storage(x)
+    return not wrapped and (x.is_floating_point() or x.is_complex()) and torch._C._has_storage(x)

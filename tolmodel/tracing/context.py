@@ -18,12 +18,17 @@ SHORT = 2**12
 
 @dataclass(slots=True)
 class Context:
-    """`noise` is None where the op is to be exact. `stalls` collects the ops whose sums can."""
+    """`noise` is None where the op is to be exact. `stalls` collects the ops whose sums can.
+
+    `decided` gives the true run's choice in place of the op's own. A `stressed` run keeps its own.
+    """
 
     node: Node
     noise: Any
     zeros: Callable[[View | None], Tensor]
     stalls: dict[str, None]
+    decided: Callable[[Tensor], Tensor]
+    stressed: bool
 
     @property
     def one_rounding(self) -> float:

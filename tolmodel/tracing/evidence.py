@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tolmodel.errors import NoUsefulTolerance
-from tolmodel.formats import Array, fp64
+from tolmodel.formats import Array, along_modulus, fp64
 from tolmodel.model.errors.deviations import independent_elements, measured_freedom
 from tolmodel.model.errors.one_rounding import EVEN_KURTOSIS
 from tolmodel.tracing.graph import History, View
@@ -47,6 +47,8 @@ class Evidence:
     jump: float = 0.0
     # Whether the errors were drawn as signs.
     signs: bool = False
+    # A complex output's true values. `exact` then holds their moduli: see `as_real`.
+    complex: Tensor | None = None
 
     @property
     def history(self) -> History:
@@ -88,11 +90,18 @@ class Evidence:
             return runs
         return min(measured_freedom(np.stack(self.samples)), _MOST_FREEDOM)
 
+    def as_real(self, result: Tensor) -> Tensor:
+        """A result whose difference from `exact` is its error, or the modulus of a complex one."""
+        if self.complex is None or not result.is_complex():
+            return result
+        return along_modulus(result.to(self.complex), self.complex)
+
     def energy(self, result: Tensor) -> float:
         return sum(float(error.square_().sum()) for (error,) in self.errors(result))
 
     def errors(self, result: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Pieces of a result's error. Equal infinities are a mask, not an error."""
+        result = self.as_real(result)
         shaped = (x.view(result.shape) for x in (self.exact, *others))
         for exact, *rest, value in pieces(*shaped, result):
             error = value.to(exact) - exact
@@ -102,7 +111,7 @@ class Evidence:
 def evidence_of(trace: Trace, key: Key, exact: Tensor) -> Evidence:
     if key not in trace.views or exact.shape != trace.views[key].shape:
         raise NoUsefulTolerance("rounding changes the shape of what fn returns")
-    flat, numel = exact.reshape(-1), exact.numel()
+    flat, numel = (exact.abs() if exact.is_complex() else exact).reshape(-1), exact.numel()
     places = (
         np.random.default_rng(0).integers(numel, size=_SAMPLE)
         if numel > _SAMPLE
@@ -116,6 +125,7 @@ def evidence_of(trace: Trace, key: Key, exact: Tensor) -> Evidence:
     ]
     last = (
         len(writers) == 1
+        and not exact.is_complex()
         and bool(writers[0].formats[0])
         and 0 in writers[0].notes.last | writers[0].notes.reused
     )
@@ -127,4 +137,5 @@ def evidence_of(trace: Trace, key: Key, exact: Tensor) -> Evidence:
         torch.zeros_like(flat),
         roundings,
         torch.from_numpy(places).to(flat.device),
+        complex=exact if exact.is_complex() else None,
     )

@@ -31,6 +31,7 @@ class Rule:
     exponent, divisor: the argument that a kernel may multiply by log2(e), or invert, first.
     jump: its result, or that of the argument `decides`, is discontinuous. A "hard" one is
         meant to be, while a "soft" one, such as a comparison, often selects between equal values.
+    ambiguous: in what way its answer is not unique (see ambiguity.py), and which of its results.
     layer: its name in the platform's tables. factors: the arguments that a matrix unit reads.
     """
 
@@ -43,6 +44,7 @@ class Rule:
     divisor: str | None = None
     jump: Literal["hard", "soft"] | None = None
     decides: str | None = None
+    ambiguous: tuple[str, tuple[int, ...]] = ("", ())
     layer: str = ""
     factors: tuple[str, ...] = ()
 
@@ -52,12 +54,14 @@ class History:
     """What lies upstream of a value.
 
     `roundings` bounds how many reach one element, and `unit` is the coarsest one's unit roundoff.
+    `is_factor` marks the result of an ambiguous op itself, and is not handed on.
     """
 
     roundings: float = 0
     unit: float = 0.0
     ops: frozenset[str] = frozenset()
     jumps: frozenset[tuple[str, str]] = frozenset()
+    is_factor: bool = False
 
     def __add__(self, other: "History") -> "History":
         count = self.roundings + other.roundings
@@ -188,7 +192,12 @@ def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
 def annotate(nodes: list[Node], outputs: list[View]) -> list[Node]:
     """The nodes that matter, with what only a walk backward can tell."""
     # For each store: whether it is an output, and whether exact ops or other ops read it later.
-    uses: dict[Store, set[str]] = {view.store: {"output"} for view in outputs}
+    uses: dict[Store, set[str]] = {}
+    for output in outputs:
+        # A complex number's parts lie on two grids, so their last roundings are simulated too.
+        uses.setdefault(output.store, set()).add(
+            "computed" if output.dtype.is_complex else "output"
+        )
     needed = []
     for node in reversed(nodes):
         later = [uses.get(view.store, set()) if view else set() for view in node.results]

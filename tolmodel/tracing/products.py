@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tolmodel.formats import Format, bf16, fp32, tf32
 from tolmodel.model.errors.one_rounding import BINADE_MEAN
-from tolmodel.model.layers.attention import _TWO_TF32, splits_into_tf32
+from tolmodel.model.layers.attention import TWO_TF32, splits_into_tf32
 from tolmodel.model.sums.closed_form import SumTerms
 from tolmodel.platforms.hardware import tensor_cores
 from tolmodel.tracing.context import Arguments, Context
@@ -49,7 +49,7 @@ def cut_to(node: Node) -> Format | None:
     if not node.rule.layer or _operands(node) != fp32:
         return None
     return (
-        _TWO_TF32 if _split(node) else node.kernel.input_precision or node.kernel.default_precision
+        TWO_TF32 if _split(node) else node.kernel.input_precision or node.kernel.default_precision
     )
 
 

@@ -86,7 +86,7 @@ class Program:
             """The same values, cut off from the caller's graph, `.grad` and version counter."""
             if id(x) not in passed:
                 root = x.detach().clone() if copy or x.is_inference() else x.data
-                root.requires_grad_(x.requires_grad or (every and x.is_floating_point()))
+                root.requires_grad_(x.requires_grad or (every and _is_float(x)))
                 # Only a leaf gets a `.grad`, but only a tensor that is none may be written to.
                 inner = root.requires_grad and not (x.requires_grad and x.is_leaf)
                 roots[id(x)] = root
@@ -143,7 +143,7 @@ class Program:
             raise ValueError("gradients=True, but no output of fn depends on a tensor that has one")
         if self.grad_outputs is None:
             rng = np.random.default_rng(0)
-            draws = [rng.standard_normal(x.shape, np.float32) if x.ndim else 1.0 for x in wanted]
+            draws = [_standard_normal(rng, x) if x.ndim else 1.0 for x in wanted]
             with torch.utils._python_dispatch._disable_current_modes():
                 given = [torch.as_tensor(v).to(x) for v, x in zip(draws, wanted, strict=True)]
         else:
@@ -202,7 +202,12 @@ def _leaf(x: Tensor) -> Tensor:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def _standard_normal(rng: np.random.Generator, like: Tensor) -> Any:
+    real = rng.standard_normal(like.shape, np.float32)
+    return (real + 1j * rng.standard_normal(like.shape)) / 2**0.5 if like.is_complex() else real
 
 
 def _gradients(

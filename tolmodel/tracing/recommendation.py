@@ -123,7 +123,9 @@ def _problem(
         if key[0] == "output"
         else f"gradient for {key[1]} of"
     )
-    inputs = [x.detach() for x in program.tensors if x.is_floating_point()] or [trace.eager[key]]
+    inputs = [x.detach() for x in program.tensors if x.is_floating_point()] or [
+        trace.eager[key].real
+    ]
     # Whether eager torch itself keeps float32 inside, and so is one of the fused kernels.
     wide = all(
         widened(fmt) == fmt

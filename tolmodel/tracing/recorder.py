@@ -57,6 +57,7 @@ class Recorder(Guard):
         self.branches = False
         # The op being decomposed, and the format that its intermediates may be rounded to.
         self._within: tuple[str, Format | None] | None = None
+        self._decomposing: list[Any] = []
         # The format of its operands if it is a product, and whether it asks for fast accumulation.
         self._product: tuple[Format | None, bool] = None, False
         # Whether floats have gone to Python as a list.
@@ -97,6 +98,8 @@ class Recorder(Guard):
             memory.check(tensor.numel(), tensor.device, "one of fn's tensors")
         if op is aten.native_dropout.default:
             return self._dropout(given, own)
+        if op is aten._linalg_check_errors.default:
+            return op(**own)  # It steers nothing: a replay that fails gives NaN.
         rule = rules.lookup(op, own)
         if not isinstance(rule, Rule):
             return self._decompose(op, rule, given, own)
@@ -119,6 +122,9 @@ class Recorder(Guard):
     def _decompose(self, op: Any, parts: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
         """Record the op's parts, but carry on with what torch's own kernel returns."""
         outer, name = self._within, rules.name_of(op)
+        # A decomposition into the op's own primitive would never end.
+        if self._decomposing.count(op) > 2:
+            raise rules.unknown(op)
         formats = [format_of(x.dtype) for x in leaves(list(given.values()), Tensor)]
         narrow = next((fmt for fmt in formats if fmt in (bf16, fp16)), None)
         spare = {
@@ -129,6 +135,7 @@ class Recorder(Guard):
         if rules.widens_operands(op):
             operand = given["mat2" if "mat2" in given else "batch2"]
             self._product = format_of(operand.dtype), bool(given.get("use_fast_accum"))
+        self._decomposing.append(op)
         try:
             with self:
                 pieces = _call(parts, op, given)
@@ -153,6 +160,7 @@ class Recorder(Guard):
             return result
         finally:
             self._within, self._product = outer, product
+            self._decomposing.pop()
 
     def _record(
         self, op: Any, rule: Rule, given: dict[str, Any], result: Any, name: str = ""
@@ -221,7 +229,7 @@ class Recorder(Guard):
             if node.stays_wide:
                 count += bool(rule.ulps) + bool(rule.exponent or rule.divisor)
             own += History(count, unit or node.narrow.unit_roundoff, frozenset([node.label]))
-        for view, fmt in zip(node.results, node.formats, strict=True):
+        for place, (view, fmt) in enumerate(zip(node.results, node.formats, strict=True)):
             if view is None:
                 continue
             history = node.before + own
@@ -230,6 +238,9 @@ class Recorder(Guard):
             # The values of a sort are continuous; only its indices jump.
             elif rule.jump and (len(node.results) == 1 or not view.format or fmt):
                 history += History(jumps=frozenset([(node.label, rule.jump)]))
+            if place in rule.ambiguous[1]:
+                history += History(jumps=frozenset([(node.label, rule.ambiguous[0])]))
+                history = replace(history, is_factor=True)
             view.store.history = history
 
 

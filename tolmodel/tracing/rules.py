@@ -17,10 +17,13 @@ from tolmodel.tracing import (
     attention,
     device_ops,
     layers,
+    orthogonal,
     products,
     reductions,
     resampling,
     softmax,
+    solvers,
+    special,
     stand_ins,
 )
 from tolmodel.tracing.graph import Node, Rule, defaults, format_of, leaves
@@ -54,7 +57,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         ones full eye scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full
         _new_zeros_with_same_feature_meta
         _local_scalar_dense _assert_async _assert_scalar
-        _assert_tensor_metadata _linalg_check_errors""",
+        _assert_tensor_metadata""",
         EXACT,
     ),
     **_each(
@@ -69,7 +72,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     ),
     **_each(
         """argmax argmin max min topk sort kthvalue median nanmedian mode cummax cummin bucketize
-        searchsorted round floor ceil trunc histc _unique2 unique_consecutive""",
+        searchsorted round floor ceil trunc histc frexp _unique2 unique_consecutive""",
         Rule("exact", jump="hard"),
     ),
     **_each(
@@ -86,7 +89,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         "leaky_relu_backward hardsigmoid_backward",
         Rule("pointwise", jump="soft", decides="self"),
     ),
-    **_each("add sub rsub mul reciprocal leaky_relu softshrink _prelu_kernel ldexp", ROUNDED),
+    **_each("add sub rsub mul reciprocal leaky_relu softshrink _prelu_kernel", ROUNDED),
     # Its scale is rounded too.
     "native_dropout_backward": Rule("pointwise", ulps=0.5),
     "div": Rule("pointwise", divisor="other"),
@@ -100,12 +103,12 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     # Two or three such steps in a row, with no cancellation.
     **_each("sigmoid silu mish softplus glu", Rule("pointwise", ulps=2, exponent="self")),
     **_each(
-        """erfc erfinv xlogy special_xlog1py polar i0 special_i0e
-        special_i1 special_i1e special_erfcx special_ndtri""",
-        Rule("pointwise", ulps=2),
+        "erfc erfinv polar i0 special_i1 special_erfcx special_ndtri", Rule("pointwise", ulps=2)
     ),
+    # In 16 bits, these store a factor before the product.
+    **_each("xlogy special_xlog1py special_i0e special_i1e", Rule("pointwise", ulps=2, steps=1)),
     # In 16 bits, x * x * x and 1 / sqrt(x) may round twice.
-    **_each("pow rsqrt", Rule("pointwise", ulps=1, steps=1)),
+    **_each("pow rsqrt ldexp", Rule("pointwise", ulps=1, steps=1)),
     **_each("nll_loss_backward nll_loss2d_backward mse_loss_backward", Rule("pointwise", steps=1)),
     # These subtract inside, so their error follows their operands rather than their result.
     **_each("gelu softplus_backward addcmul lerp", Rule("pointwise", layers.cancelling, ulps=1)),
@@ -114,7 +117,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     ),
     "addcdiv": Rule("pointwise", layers.cancelling, ulps=1, divisor="tensor2"),
     **_each(
-        """elu celu hardsigmoid hardswish logaddexp logaddexp2 logit sinc arange
+        """elu celu hardsigmoid hardswish logaddexp logaddexp2 sinc arange
         linspace logspace hann_window hamming_window""",
         Rule("pointwise", partial(layers.cancelling, least=1.0), ulps=1),
     ),
@@ -172,6 +175,9 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         f"{op}_backward": Rule("mixing", compute=attention.backward, layer="attention")
         for op in attention.OPS
     },
+    **solvers.OPS,
+    **orthogonal.OPS,
+    **special.OPS,
     **stand_ins.OPS,
     **device_ops.OPS,
 }
@@ -246,7 +252,11 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
             return decomposition_table[op]
         if name.endswith("_copy"):
             return EXACT
-    raise UnknownOp(
+    raise unknown(op)
+
+
+def unknown(op: Any) -> UnknownOp:
+    return UnknownOp(
         f"the rounding of {op} is not known. Say what it computes with tolmodel.register_rule("
         f'"{op._schema.name}", rule), where rule is the same op in plain torch, "exact", "rounded" '
         "or its error in ULPs."
@@ -294,9 +304,14 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
         return EXACT
     if rule.compute is reductions.scattered and not reductions.accumulates(name, arguments):
         return EXACT
+    if name == "linalg_lstsq" and arguments.get("rcond") is None:
+        cut = (result[2] < min(arguments["self"].shape[-2:])).any()
+        return replace(rule, ambiguous=("rank", (0,))) if cut else rule
     if name == "arange" and first.numel():
         whole = not any(x % 1 for x in leaves(list(arguments.values()), float))
         return EXACT if whole and first.abs().max() < 2**fmt.precision else rule
+    if name in ("abs", "sgn") and tensors[0].is_complex():
+        return Rule("pointwise", ulps=1)
     if first.is_complex() and rule.kind == "pointwise" and name not in ("add", "sub"):
         return replace(rule, inner=layers.complex_parts, exponent=None, divisor=None)
     if (

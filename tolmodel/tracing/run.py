@@ -64,7 +64,10 @@ class Run:
 
     def outputs(self, views: dict[Any, View]) -> dict[Any, Tensor]:
         """The outputs before their last rounding. This ends the run, and frees its values."""
-        found = {key: self.read(x, self._unrounded.get(x.store)) for key, x in views.items()}
+        found = {
+            key: self.read(x, None if x.dtype.is_complex else self._unrounded.get(x.store))
+            for key, x in views.items()
+        }
         self._values, self._unrounded = {}, {}
         return found
 
@@ -97,7 +100,10 @@ class Run:
             named = {key: mapped(value, Tensor, Tensor.clone) for key, value in named.items()}
         if noise and node.stays_wide:
             arguments |= _rewritten(node, arguments, noise, self.work)
-        context = Context(node, noise, self.zeros, self.stalls)
+        stressed = bool(noise) and self.imposed is None
+        context = Context(
+            node, noise, self.zeros, self.stalls, lambda x: self._decided(node, -1, x), stressed
+        )
         for name in rule.factors if noise else ():
             arguments[name] = products.as_read(context, arguments[name], name)
         if rule.compute:
@@ -153,16 +159,18 @@ class Run:
         if rule.jump and not rule.decides and (len(node.results) == 1 or not view.format):
             continuous = node.name in ("threshold", "hardshrink", "remainder", "fmod", "frac")
             if not continuous:
-                value.copy_(self._decided(node, place, value, value.dtype))
+                value.copy_(self._decided(node, place, value))
         if place in node.notes.reused:
             fmt = fmt and view.format
         if noise and fmt and not last:
             noise.round(value, fmt, _TIES if node.name in ("add", "sub", "rsub") else 1.0)
 
-    def _decided(self, node: Node, place: int, value: Tensor, dtype: torch.dtype) -> Tensor:
+    def _decided(
+        self, node: Node, place: int, value: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
         key = (self._place, node.name, place, value.shape)
         if self.imposed is None:
-            self.decisions[key] = value.to(dtype, copy=True)
+            self.decisions[key] = value.to(dtype or value.dtype, copy=True)
             return value
         return self.imposed.get(key, value).to(value.dtype)
 

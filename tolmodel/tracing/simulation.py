@@ -163,7 +163,7 @@ class _Replays:
                     raise NoUsefulTolerance("rounding can change the shape of what fn returns")
             for key, true in self.discrete.items():
                 self._note_move(key, results[key].double() - true.double())
-            yield [(one, results.pop(key)) for key, one in self.outputs.items()]
+            yield [(one, one.as_real(results.pop(key))) for key, one in self.outputs.items()]
 
     def _note_move(self, key: Key, change: Tensor) -> None:
         if (size := change.abs().nan_to_num_(0, 0).reshape(-1)).any():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tolmodel.empirical.arithmetic import cast
 from tolmodel.empirical.family import Batch, Callback, CannotRun, Family, Operands, Runner, in_turn
-from tolmodel.formats import Array, as_float64, fp64
+from tolmodel.formats import Array, along_modulus, as_float64, fp64
 from tolmodel.model.analysis import GAIN
 from tolmodel.tracing.program import Program
 from tolmodel.tracing.run import Run
@@ -61,7 +61,16 @@ class Function(Family):
         return self._replayed(torch.float64)
 
     def _replayed(self, work: torch.dtype) -> Array:
-        return as_float64(self._trace.replay(Run(work=work))[self.problem["key"]]).ravel()
+        return self._flat(self._trace.replay(Run(work=work))[self.problem["key"]])
+
+    @cached_property
+    def _complex(self) -> Tensor:
+        return self._trace.replay(Run())[self.problem["key"]]
+
+    def _flat(self, x: Tensor) -> Array:
+        if x.is_complex():
+            x = along_modulus(x.to(self._complex), self._complex)
+        return as_float64(x).ravel()
 
     @property
     def library(self) -> str:
@@ -104,7 +113,7 @@ class Function(Family):
         out, key = self.problem.dtype, self.problem["key"]
         wide = self._runner("the same ops with float32 inside", lambda: cast(self._wide, out))
         if self.problem["covers_eager"]:
-            eager = as_float64(self._trace.eager[key]).ravel
+            eager = self._flat(self._trace.eager[key]).ravel
             return [self._runner(f"eager {self._program.library}", eager), wide]
         return [wide, self._runner("the same with float64 inside", lambda: cast(self._exact, out))]
 
@@ -145,7 +154,7 @@ class Function(Family):
                 raise ValueError(
                     f"kernel gives {got} for the {self.problem.stated['op']}, of shape {shape}"
                 )
-            return as_float64(result).ravel()
+            return self._flat(result)
 
         def run(batch: Batch, rng: Generator) -> Array:
             if batch.trial not in latest:

@@ -27,7 +27,7 @@ from tolmodel.platforms.hardware import has_tf32
 from tolmodel.platforms.intermediates import FAST_EXP, WEIGHTS
 
 # What two TF32 parts hold of a value, less one bit for the product of the two low parts.
-_TWO_TF32 = replace(fp32, name="two TF32 parts", precision=2 * tf32.precision - 1)
+TWO_TF32 = replace(fp32, name="two TF32 parts", precision=2 * tf32.precision - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +148,7 @@ def _input_roundings(run: Run, style: str | None) -> list[tuple[Format, bool]]:
     kernel = run.kernel
     precision = kernel.input_precision or kernel.default_precision
     found = [(run.rounded_to, False), (precision, kernel.input_rounding != "nearest")]
-    found += [(_TWO_TF32, True)] * splits_into_tf32(kernel, run.dtype, style)
+    found += [(TWO_TF32, True)] * splits_into_tf32(kernel, run.dtype, style)
     return [(fmt, cut) for fmt, cut in found if fmt]
 
 
