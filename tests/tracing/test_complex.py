@@ -51,6 +51,14 @@ def test_the_checks_compare_the_modulus_as_torch_does():
     assert tolmodel.diagnose(expected.conj(), expected, tol).verdict == "suspect"
 
 
+def test_check_sees_both_parts():
+    z = torch.randn(8, 64, dtype=torch.complex64)
+    tolmodel.check(lambda z: torch.fft.ifft(z.conj(), norm="forward").conj(), torch.fft.fft, z)
+    for fault, words in ((1 + 1e-4j, "outside"), (1 + 1e-5, "gain")):
+        with pytest.raises(AssertionError, match=words):
+            tolmodel.check(lambda z, x=fault: torch.fft.fft(z) * x, torch.fft.fft, z)
+
+
 def test_values_that_are_only_moved_get_the_pair_of_real_ones():
     x = torch.randn(9)
     assert tuple(recommend_for(torch.complex, x, x)) == tuple(recommend_for(torch.clone, x))

@@ -77,7 +77,7 @@ class Trace:
                 if (
                     real is not None
                     and value is not None
-                    and not (real.is_floating_point() or real._is_zerotensor())
+                    and not (real.is_floating_point() or real.is_complex() or real._is_zerotensor())
                 ):
                     real.copy_(value)
             return result

@@ -10,7 +10,7 @@ from scipy.special import chdtri, stdtrit
 from torch import Tensor
 
 from tolmodel.checks.kernels.averages import Averages, Finding, Scaled
-from tolmodel.formats import Array, fp32, fp64
+from tolmodel.formats import Array, along_modulus, fp32, fp64
 from tolmodel.model.allowances import LEFT_OUT, MOST_GROUPS
 from tolmodel.tracing.evidence import Evidence
 
@@ -40,6 +40,7 @@ class Verdict:
 def as_array(x: Tensor) -> Any:
     """With at least one axis, and floats in float64."""
     x = x.detach().cpu()
+    x = x.cdouble().resolve_conj() if x.is_complex() else x
     return np.atleast_1d((x.double() if x.is_floating_point() else x).resolve_neg().numpy())
 
 
@@ -58,6 +59,7 @@ class Band:
         self.format = fmt = one.view.format
         shape = one.view.shape or (1,)
         self.exact = as_array(one.exact).reshape(shape).copy()
+        self._complex = None if one.complex is None else as_array(one.complex).copy()
         finite = np.isfinite(self.exact)
         size = np.where(finite, np.abs(self.exact), 0)
         # In float64 the true result has as much error as the kernel.
@@ -116,9 +118,13 @@ class Band:
         """Three arrays, a pattern and the slices' limits."""
         return 6 * self.exact.nbytes
 
+    def as_real(self, actual: Any) -> Array:
+        """A complex result differs from `exact`, its true modulus, by the modulus of its error."""
+        return along_modulus(actual, self._complex) if np.iscomplexobj(actual) else actual
+
     def errors(self, actual: Array) -> Array:
         """Zero where either side is not finite."""
-        error = actual - self.exact
+        error = self.as_real(actual) - self.exact
         return np.where(np.isfinite(error), error, 0)
 
     def judge(self, actual: Array) -> Verdict:

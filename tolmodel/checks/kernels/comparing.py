@@ -79,6 +79,7 @@ class _Comparison:
 
     def of(self, key: Key, actual: Any) -> Compared:
         band, name = self.expected.bands[key], name_of(key, self.reference)
+        actual = band.as_real(actual) if isinstance(band, Band) else actual
         verdict = band.judge(actual)
         tests: dict[str, float] = {}
         for finding in verdict.findings:
