@@ -1,7 +1,7 @@
 """The errors of a library's own exp, tanh and their like, where they exceed those of torch's."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -20,7 +20,12 @@ def of_library(node: Node) -> Rule:
         return rule
     if node.narrow != node.wide:
         return replace(rule, steps=max(rule.steps, known.narrow_steps))
-    ulps = max(rule.ulps, known.ulps / node.kernel.device.function_ulps)
+    return _with(known, rule, node.kernel.device.function_ulps)
+
+
+@cache
+def _with(known: Approximation, rule: Rule, function_ulps: int) -> Rule:
+    ulps = max(rule.ulps, known.ulps / function_ulps)
     inner = partial(_inside, known, rule) if known.floor or known.rounds else rule.inner
     return replace(rule, ulps=ulps, inner=inner)
 

@@ -15,14 +15,14 @@ from tolmodel.tracing.program import Program
 def program_of(
     fn: Any, args: Any, kwargs: Mapping[str, Any], gradients: bool, grad_outputs: Any
 ) -> Program:
-    if not _is_jax(fn, args, kwargs):
+    if not is_jax(fn, args, kwargs):
         return Program.of(fn, args, kwargs, gradients, grad_outputs)
     from tolmodel.tracing.jaxpr.program import JaxProgram
 
     return JaxProgram.of(fn, args, kwargs, gradients, grad_outputs)
 
 
-def _is_jax(fn: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+def is_jax(fn: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
     jax, leaves = sys.modules.get("jax"), pytree.tree_leaves((args, kwargs))
     if not jax or any(isinstance(x, torch.Tensor | torch.nn.Module) for x in (fn, *leaves)):
         return False

@@ -37,7 +37,7 @@ def check(
 
     Args:
         kernel: The code under test, a function or a module. It is called once, on copies.
-        fn: The plain reference code in torch, a function or a module.
+        fn: The plain reference code in torch or JAX, a function or a module.
         args, kwargs: The arguments of both, in the dtypes under test. They are only read.
         gradients: Also compare the gradient of each argument and of a module's parameters. If some
             arguments require a gradient, only those get one.
@@ -80,9 +80,16 @@ def check(
     fused, flake_rate = values.flag(fused, "fused"), values.flake_rate(flake_rate)
     require_torch("check")
     from tolmodel.checks.kernels import comparing, running
+    from tolmodel.tracing.dispatch import is_jax
 
-    # From here on, the kernel and fn take and return torch tensors.
-    program: Any = running.Observed.of(fn, args, kwargs or {}, gradients, grad_outputs)
+    call = fn, args, kwargs or {}, gradients, grad_outputs
+    if is_jax(*call[:3]):
+        from tolmodel.checks.kernels.running_jax import ObservedInJax
+
+        program: Any = ObservedInJax.of(*call)
+        platform = program.platform | platform
+    else:
+        program = running.Observed.of(*call)
     with np.errstate(all="ignore"):
         report = comparing.compare(kernel, program, platform, fused, flake_rate)
     if not report.passed:

@@ -38,7 +38,7 @@ class Interpreter:
     def evaluate(self, jaxpr: Any, arguments: Values) -> Values:
         constants = []
         if isinstance(jaxpr, ClosedJaxpr):
-            jaxpr, constants = jaxpr.jaxpr, list(map(_held, jaxpr.consts))
+            jaxpr, constants = jaxpr.jaxpr, list(map(held, jaxpr.consts))
         names = [*jaxpr.constvars, *jaxpr.invars]
         known = [dict(zip(names, [*constants, *own], strict=True)) for own in arguments]
 
@@ -58,7 +58,7 @@ class Interpreter:
     def _literal(self, literal: Literal) -> Any:
         """JAX has rounded the number that was written, which a wider kernel need not do."""
         if np.ndim(literal.val) or not is_inexact(literal.aval):
-            return _held(literal.val if _is_key(literal.aval) else _typed(literal))
+            return held(literal.val if is_key(literal.aval) else _typed(literal))
         value = _typed(literal)
         if (key := (value.dtype, value.tobytes())) not in self.literals:
             number, limits = value.item(), jnp.finfo(value.dtype)
@@ -188,7 +188,7 @@ def _lowered(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     outs: list[Any] = [x.aval for x in equation.outvars]
     # Integers are exact, so JAX itself can take the ones that torch has no ops for.
     if not (equation.effects or any(map(is_inexact, ins))) and (
-        any(_is_key(x) or str(getattr(x, "dtype", "")) == "uint64" for x in (*ins, *outs))
+        any(is_key(x) or str(getattr(x, "dtype", "")) == "uint64" for x in (*ins, *outs))
         or name in _NEED_THE_WIDTH
         or (name not in ROWS and not any(map(is_inexact, outs)))
     ):
@@ -197,7 +197,7 @@ def _lowered(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
             for x, aval in zip(operands, ins, strict=True)
         ]
         found = equation.primitive.bind(*arrays, **equation.params)
-        return list(map(_held, found if equation.primitive.multiple_results else [found]))
+        return list(map(held, found if equation.primitive.multiple_results else [found]))
     if name not in ROWS:
         raise UnknownOp(
             f"the rounding of JAX's primitive {name!r} is not known. Write that step with others "
@@ -220,7 +220,7 @@ def is_inexact(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
@@ -228,8 +228,9 @@ def _typed(literal: Literal) -> Any:
     return np.asarray(literal.val).astype(cast(Any, literal.aval).dtype)
 
 
-def _held(array: Any) -> Any:
-    if _is_key(array):
+def held(array: Any) -> Any:
+    """An array as the interpreter holds it."""
+    if is_key(array):
         return array
     values = np.asarray(array)
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
@@ -247,5 +248,5 @@ def _where(test: Tensor, new: Any, old: Any) -> Any:
 
 def _stacked(steps: list[Any], aval: Any) -> Any:
     if not steps:
-        return _held(jnp.zeros(aval.shape, aval.dtype))
-    return jnp.stack(steps) if _is_key(aval) else torch.stack(steps)
+        return held(jnp.zeros(aval.shape, aval.dtype))
+    return jnp.stack(steps) if is_key(aval) else torch.stack(steps)

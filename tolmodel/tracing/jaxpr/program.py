@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,19 +15,21 @@ from torch import Tensor
 
 from tolmodel.tracing import memory
 from tolmodel.tracing.arrays import as_tensor
-from tolmodel.tracing.jaxpr.interpreter import Interpreter, is_inexact
+from tolmodel.tracing.jaxpr.interpreter import Interpreter, held, is_inexact, is_key
 from tolmodel.tracing.program import Key, Program, Results, _is_float
 
 
 @dataclass
-class _Outputs:
+class Outputs:
     """What a call of the function tells of its outputs, beside their values."""
 
     structure: Any = None
     names: tuple[str, ...] = ()
-    has_array: bool = False
-    # The places of the floating-point ones, and the gradient that arrived at each output.
+    # The leaves that are no arrays of numbers, by their places.
+    others: dict[int, Any] = field(default_factory=dict)
+    # The places of the floating-point arrays and of the rest, and the gradient at each output.
     places: tuple[int, ...] = ()
+    integers: tuple[int, ...] = ()
     upstream: tuple[Any, ...] = ()
 
 
@@ -60,8 +62,8 @@ class JaxProgram(Program):
         return self._tensors
 
     @cached_property
-    def _staged(self) -> tuple[Any, _Outputs]:
-        outputs = _Outputs()
+    def _staged(self) -> tuple[Any, Outputs]:
+        outputs = Outputs()
         try:
             return jax.make_jaxpr(self._flat(self.fn, outputs))(*self._arrays), outputs
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -75,6 +77,11 @@ class JaxProgram(Program):
         self, fn: Any = None, *modes: AbstractContextManager[Any], copy: bool = False
     ) -> Results:
         """Call `fn` in JAX itself; or else lower the program's own function, under `modes`."""
+        results, _ = self.call(fn, *modes)
+        return replace(results, tensors={k: x for k, x in results.tensors.items() if _is_float(x)})
+
+    def call(self, fn: Any, *modes: AbstractContextManager[Any]) -> tuple[Results, Outputs]:
+        """The same, with the integer outputs too."""
         if fn is None:
             (jaxpr, outputs), tensors = self._staged, self.tensors
             with torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
@@ -84,49 +91,58 @@ class JaxProgram(Program):
                 found = [x.contiguous() for x in found]
         else:
             # Copies, since a function may donate its arguments.
-            call = self._flat(fn, outputs := _Outputs())
-            found = list(map(as_tensor, call(*map(jnp.copy, self._arrays))))
+            call = self._flat(fn, outputs := Outputs())
+            found = list(map(held, call(*map(jnp.copy, self._arrays))))
         inputs = self._inputs() if self.gradients else {}
-        keys = [("output", place) for place in outputs.places]
+        keys = [("output", place) for place in (*outputs.places, *outputs.integers)]
         # JAX flattens keyword arguments in the order of their names.
         names = [*range(len(self.args)), *sorted(self.kwargs)] if inputs else []
         keys += [key for name in names for key in inputs[name][1] if key]
-        return Results(
-            {key: x for key, x in zip(keys, found, strict=True) if _is_float(x)},
+        results = Results(
+            dict(zip(keys, found, strict=True)),
             outputs.structure,
             list(outputs.names),
-            outputs.has_array,
+            bool(found),
             list(outputs.upstream),
             inputs,
         )
+        return results, outputs
 
-    def _flat(self, fn: Any, outputs: _Outputs) -> Callable[..., list[Any]]:
-        """From the traced arrays to the floating-point outputs, and then the gradients."""
+    def _flat(self, fn: Any, outputs: Outputs) -> Callable[..., list[Any]]:
+        """From the traced arrays to the floating-point outputs, the others, and the gradients."""
         leaves, structure = jax.tree.flatten((self.args, dict(self.kwargs)))
 
-        def forward(*arrays: Any) -> list[Any]:
+        def forward(*arrays: Any) -> tuple[list[Any], list[Any]]:
             given = iter(arrays)
             passed = [next(given) if _is_traced(x) else x for x in leaves]
             args, kwargs = jax.tree.unflatten(structure, passed)
             paths, outputs.structure = tree_util.tree_flatten_with_path(fn(*args, **kwargs))
             outputs.names = tuple(tree_util.keystr(path) for path, _ in paths)
-            outputs.has_array = any(isinstance(x, jax.Array) for _, x in paths)
-            outputs.places = tuple(i for i, (_, x) in enumerate(paths) if is_inexact(x))
-            return [paths[place][1] for place in outputs.places]
+            found = {place: x for place, (_, x) in enumerate(paths)}
+            outputs.others = {
+                place: None if is_key(x) else x
+                for place, x in found.items()
+                if is_key(x) or not hasattr(x, "dtype")
+            }
+            outputs.places = tuple(place for place, x in found.items() if is_inexact(x))
+            outputs.integers = tuple(sorted(found.keys() - {*outputs.places, *outputs.others}))
+            return [found[i] for i in outputs.places], [found[i] for i in outputs.integers]
 
-        def with_gradients(*arrays: Any) -> list[Any]:
+        def flat(*arrays: Any) -> list[Any]:
+            if not self.gradients:
+                return jax.tree.leaves(forward(*arrays))
             if not arrays:
                 raise ValueError("gradients=True needs a floating-point array among the arguments")
-            found, backward = jax.vjp(forward, *arrays)
+            found, backward, integers = jax.vjp(forward, *arrays, has_aux=True)
             with jax.ensure_compile_time_eval():
                 upstream = self._arriving(found, outputs)
             by_place = dict(zip(outputs.places, upstream, strict=True))
             outputs.upstream = tuple(map(by_place.get, range(len(outputs.names))))
-            return [*found, *backward(upstream)]
+            return [*found, *integers, *backward(upstream)]
 
-        return with_gradients if self.gradients else forward
+        return flat
 
-    def _arriving(self, found: list[Any], outputs: _Outputs) -> list[Any]:
+    def _arriving(self, found: list[Any], outputs: Outputs) -> list[Any]:
         """The gradient that arrives at each floating-point output."""
         if not found:
             raise ValueError("gradients=True, but fn has no floating-point output")
