@@ -12,12 +12,15 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+# These download a trained model, so the tests only read them.
+DOWNLOADING = {"05-locating-a-fault"}
 # Each notebook starts with no names defined. Small pictures, and no progress bars in the outputs.
 _PROLOGUE = """\
 %reset -f
 %matplotlib inline
 %config InlineBackend.print_figure_kwargs = {"dpi": 80, "bbox_inches": "tight"}
 %env TQDM_DISABLE=1
+%env HF_HUB_DISABLE_PROGRESS_BARS=1
 """
 
 

@@ -6,7 +6,7 @@ import re
 import nbformat
 import pytest
 
-from notebooks.execute import NOTEBOOKS, execute, kernel
+from notebooks.execute import DOWNLOADING, NOTEBOOKS, execute, kernel
 
 # Local folders, wall-clock stamps and widgets differ from one machine or run to the next.
 LOCAL = re.compile(r"site-packages|/(home|tmp|Users|usr)/|iopub\.|jupyter\.widget|\d(it|s)/(s|it)")
@@ -29,8 +29,9 @@ def kinds(notebook):
 
 # One test, so that one worker starts one kernel.
 def test_each_runs_and_shows_what_is_stored(manager):
-    assert len(NOTEBOOKS) >= 4
-    for path in NOTEBOOKS:
+    offline = [path for path in NOTEBOOKS if path.stem not in DOWNLOADING]
+    assert len(offline) >= 4
+    for path in offline:
         assert kinds(execute(path, manager)) == kinds(nbformat.read(path, 4)), path.name
 
 

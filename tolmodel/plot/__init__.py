@@ -1,9 +1,10 @@
-"""Five pictures. Each draws on `ax`, or on a new figure, and returns the axes.
+"""Six pictures. Each draws on `ax`, or on a new figure, and returns the axes.
 
 They need matplotlib, the extra `plot`, which is imported on first use.
 """
 
+from tolmodel.plot._located import located
 from tolmodel.plot._measured import band, tail
 from tolmodel.plot._predicted import growth, spacing, window
 
-__all__ = ["band", "growth", "spacing", "tail", "window"]
+__all__ = ["band", "growth", "located", "spacing", "tail", "window"]

@@ -1,0 +1,1 @@
+"""Whole models: which module's own error is more than rounding."""

@@ -1,0 +1,101 @@
+"""`locate` and `record`. They import torch when they are called."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tolmodel.checks.models.located import Located as Located
+from tolmodel.describe import values
+from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
+from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
+from tolmodel.errors import require_torch
+
+
+def locate(
+    candidate: Any,
+    model: Any,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    names: Mapping[str, str] | None = None,
+    flake_rate: float = DEFAULT_FLAKE_RATE,
+    mask: Any = None,
+    hardware: object = None,
+    library: object = None,
+    input_precision: object = None,
+    input_rounding: str | None = None,
+    fast_accum: bool | None = None,
+) -> Located:
+    """The first module of `candidate` whose own error is more than rounding.
+
+        found = locate(fast_model, model, kwargs=inputs)
+        assert found.first is None, found.explain()
+
+    Args:
+        candidate: A module that takes the same arguments, or a mapping from module names to the
+            outputs of some other run, as tensors or arrays. See `record`.
+        model: The plain reference `nn.Module`. If it is wider than the candidate, it is cast.
+        args, kwargs: The arguments of both. Each run gets its own copy, of a cache too.
+        names: From the candidate's names to the model's, where they differ. An entry also renames
+            the modules below it.
+        flake_rate: The chance that a correct candidate gets a suspect, over all modules together.
+        mask: Batch by length, and zero at padding, which is not compared. By default it is read
+            from arguments such as `attention_mask`.
+        hardware, library, input_precision, input_rounding, fast_accum: Where the candidate ran, as
+            for `recommend_for`. By default, torch on its device, with the present settings.
+
+    Raises:
+        ValueError: No module could be compared.
+    """
+    require_torch("locate")
+    import torch
+
+    from tolmodel.checks.models.isolation import Arguments
+    from tolmodel.checks.models.search import search
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be the reference torch.nn.Module; got {model!r:.60}")
+    if not (callable(candidate) or isinstance(candidate, Mapping)):
+        raise TypeError(
+            f"candidate must be a module, or a dict from names to outputs; got {candidate!r:.60}"
+        )
+    names = {} if names is None else names
+    if not isinstance(names, Mapping) or not all(
+        isinstance(name, str) for name in (*names, *names.values())
+    ):
+        raise TypeError(f"names must map the candidate's names to the model's; got {names!r:.60}")
+    stated = {
+        "hardware": hardware,
+        "library": library,
+        "input_precision": input_precision,
+        "input_rounding": input_rounding,
+        "fast_accum": fast_accum,
+    }
+    platform = {key: PRODUCT_ARGUMENTS[key](x, key) for key, x in stated.items() if x is not None}
+    rate, arguments = values.flake_rate(flake_rate), Arguments(args, _keywords(kwargs))
+    with np.errstate(all="ignore"):
+        return search(candidate, model, arguments, names, mask, rate, platform)
+
+
+def record(module: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Each module's output in one run, on the CPU, for `locate` and for safetensors.
+
+    The key is the module's name; that of `module` itself is "". Later calls add "#1", "#2", and
+    further outputs add ":" and their path. "name:input" is a first argument that no module
+    returned, which tells a module's fault from its parent's.
+    """
+    require_torch("record")
+    import torch
+
+    from tolmodel.checks.models import recording, search
+    from tolmodel.checks.models.isolation import Arguments
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module; got {module!r:.60}")
+    return recording.flattened(search.record(module, Arguments(args, _keywords(kwargs))))
+
+
+def _keywords(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict of the model's keywords; got {kwargs!r:.60}")
+    return dict(kwargs or {})

@@ -1,0 +1,220 @@
+"""The model's ops in float64 as it runs: once exactly, and a few times with roundings simulated.
+
+This is all that `locate` knows of the tracer.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tolmodel.errors import UnknownOp
+from tolmodel.formats import Format, as_format
+from tolmodel.tracing.calls import Calls
+from tolmodel.tracing.graph import History, Node, Store, View, leaves
+from tolmodel.tracing.guard import as_given, storage_of
+from tolmodel.tracing.noise import Noise
+from tolmodel.tracing.recorder import Recorder
+from tolmodel.tracing.run import Run, host, step_together
+
+# The degrees of freedom of each deviation. A run costs about two float64 forward passes.
+RUNS = 8
+# A constant of more values than this is widened for one op, and dropped again.
+_LARGE = 2**16
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """A tensor of the model: as eager torch has it, exactly, and in each run with noise.
+
+    The rest says what lies between it and the recorded tensors that it was computed from.
+    """
+
+    eager: Tensor
+    exact: Tensor
+    noisy: list[Tensor]
+    format: Format
+    # The coarsest unit roundoff on the way.
+    unit: float
+    # Ops that decide, that draw random values, and that have no rule.
+    decisions: tuple[str, ...]
+    random: tuple[str, ...]
+    unknown: tuple[str, ...]
+    marks: tuple[str, ...]
+
+
+class _Recorder(Recorder):
+    def execute(self, op: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
+        """One op with no rule costs one comparison, not the whole model."""
+        try:
+            return super().execute(op, given, own)
+        except UnknownOp:
+            result = as_given(op(**own), given, own)
+            for x in leaves([result, *(given.values() if op._schema.is_mutable else ())], Tensor):
+                self.view(x).store.history += History(jumps=frozenset([(str(op), "unknown")]))
+            return result
+
+
+class Replay:
+    """The model runs once, in its own dtypes, and its integers and branches hold for every replay.
+
+    So casts and `finfo` mean what they mean to the candidate. Only the tensors that are alive, and
+    one weight at a time, are held in float64.
+    """
+
+    def __init__(self, platform: Mapping[str, Any]) -> None:
+        self._recorder = _Recorder(platform, False, self._follow)
+        self._runs = [Run(), *(Run(Noise(seed)) for seed in range(RUNS))]
+        self._noise = Noise(RUNS)
+        # Ops yet to be replayed, each with the integers that it really gave.
+        self._waiting: list[tuple[Node, list[tuple[View, Tensor]]]] = []
+        self._replayed: WeakSet[Store] = WeakSet()
+        self._planted: WeakKeyDictionary[Store, History] = WeakKeyDictionary()
+        self._freed: list[Store] = []
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with Calls(self._recorder), self._recorder:
+            yield
+
+    def current(self, tensor: Tensor) -> Tensor:
+        return self._recorder.current(tensor)
+
+    def simulated(self, tensor: Tensor) -> Simulated:
+        """Valid until the model's next op. Call it `aside`."""
+        self._catch_up()
+        view, fmt = self._recorder.view(tensor), as_format(tensor.dtype)
+        history, eager = view.store.history, self.current(tensor)
+        if view.store in self._replayed and history.roundings:
+            exact, *noisy = (run.read(view) for run in self._runs)
+        else:
+            # The model only copies it. A candidate that computes it may still round it once.
+            exact = eager.to(host(eager.device)).double()
+            noisy = [exact.clone() for _ in range(RUNS)]
+            for x in noisy:
+                self._noise.round(x, fmt)
+
+        def ops(*kinds: str) -> tuple[str, ...]:
+            return tuple(sorted({op for op, kind in history.jumps if kind in kinds}))
+
+        unit = max(history.unit, fmt.unit_roundoff)
+        kinds = ops("hard", "soft"), ops("random"), ops("unknown"), ops("mark")
+        return Simulated(eager.to(exact.device), exact, noisy, fmt, unit, *kinds)
+
+    def is_rounded(self, tensor: Tensor) -> bool:
+        history = self._recorder.view(tensor).store.history
+        return bool(history.roundings or history.jumps)
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        """Whether any op lies between it and the arguments or the planted tensors."""
+        store = self._recorder.view(tensor).store
+        return store in self._replayed and self._planted.get(store) is not store.history
+
+    def mark(self, tensor: Tensor, label: str) -> None:
+        """Whatever is computed from this tensor lists `label` among its marks."""
+        self._recorder.view(tensor).store.history += History(jumps=frozenset([(label, "mark")]))
+
+    def planted(self, values: Tensor, like: Tensor) -> Tensor:
+        """What takes the place of the model's tensor `like`, if the candidate had `values`.
+
+        A compiled or fused candidate may have gone on with more digits than it recorded. So the
+        noisy runs round `values` once more, but by at most twice their distance from the truth:
+        a cosine that is recorded as 1 and is truly 0.9999 was not 1.003.
+        """
+        with aside():
+            self._catch_up()
+            view = self._recorder.view(like)
+            dtype = torch.float64 if view.format else like.dtype
+            source = torch.empty_like(like, dtype=dtype, device=host(like.device)).copy_(values)
+            exact = self._runs[0].read(view) if view.store in self._replayed else self.current(like)
+            room = (source - exact.to(source)).abs_().mul_(2) if view.format else None
+            if room is not None and not (room.any() or view.store.history.jumps):
+                self._planted[view.store] = view.store.history
+                return like
+            self._recorder.view(source)
+        made = source.to(like.device, like.dtype, copy=True)
+        with aside():
+            self._catch_up()
+            del self._recorder.stores[storage_of(source)]
+            view = self._recorder.view(made)
+            self._planted[view.store] = view.store.history
+            if room is not None and view.store in self._replayed:
+                lower, upper = (source + sign * room.nan_to_num_(0, 0) for sign in (-1, 1))
+                for run in self._runs[1:]:
+                    run.read(view).clamp_(lower, upper)
+        return made
+
+    def _follow(self, node: Node, result: Any, tensors: list[Tensor | None]) -> Any:
+        self._recorder.nodes.clear()
+        self._freed += node.frees
+        made = [(v, x) for v, x in zip(node.results, tensors, strict=True) if v and x is not None]
+        if self._needs_no_replay(node):
+            for view, x in made:
+                if view.store.initial is None and view.store not in self._replayed:
+                    whole = x.new_empty(0, dtype=view.store.dtype).set_(x.untyped_storage())
+                    view.store.initial = whole.clone()
+            return result
+        self._replayed.update(view.store for view, _ in made)
+        constants = [view for view in node.reads if view.store not in self._replayed]
+        for view in constants:
+            _narrow(view)
+        node.frees, self._freed = self._freed, []
+        # A node is dropped after its last run, so its rule may keep what it likes until then.
+        node.notes.room = 2**62
+        self._waiting.append((node, [(v, x.clone()) for v, x in made if not v.format]))
+        if any(view.format and view.store.size > _LARGE for view in constants):
+            with aside():
+                self._catch_up()
+        return result
+
+    def _needs_no_replay(self, node: Node) -> bool:
+        if node.writes:
+            return False
+        copies = node.rule.kind == "exact" and not node.rule.inner
+        if copies and not any(view.store in self._replayed for view in node.reads):
+            return True
+        return not any(view and view.format for view in node.results)
+
+    def _catch_up(self) -> None:
+        """One run after another, so that only one holds temporaries such as attention's scores."""
+        if not self._waiting:
+            return
+        (*earlier, last), self._waiting = self._waiting, []
+        for run in self._runs:
+            for node, integers in earlier:
+                run.step(node)
+                _overwrite(run, node, integers)
+        step_together(self._runs, last[0])
+        for run in self._runs:
+            _overwrite(run, *last)
+            run.decisions.clear()
+        for node, _ in (*earlier, last):
+            for view in node.reads:
+                view.store.widened = None
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """For our own arithmetic in the middle of the model's."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def _overwrite(run: Run, node: Node, integers: list[tuple[View, Tensor]]) -> None:
+    for view, real in integers:
+        run.read(view).copy_(real)
+
+
+def _narrow(view: View) -> None:
+    """Widen only what is read, where many weights or experts share one storage."""
+    store = view.store
+    span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
+    widens = view.dtype == store.dtype != torch.float64 and view.format and view.numel
+    if widens and store.initial is not None and span < store.size:
+        part = store.initial[view.offset : view.offset + span]
+        view.store, view.offset = Store(store.dtype, span, store.device, part), 0
