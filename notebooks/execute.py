@@ -21,6 +21,7 @@ _PROLOGUE = """\
 %config InlineBackend.print_figure_kwargs = {"dpi": 80, "bbox_inches": "tight"}
 %env TQDM_DISABLE=1
 %env HF_HUB_DISABLE_PROGRESS_BARS=1
+__import__("warnings").filterwarnings("ignore", "IProgress not found")
 """
 
 
