@@ -11,7 +11,7 @@ import warnings
 import torch
 
 import tolmodel
-from benchmarks.diagnosis import BF16, FP16, FP32, PLANTED, correct, cut
+from benchmarks.diagnosis import BF16, FP16, FP32, PLANTED, correct, cut, fails
 from tolmodel import ops, recommend
 from tolmodel.checks import averages
 from tolmodel.checks.inspection import Inspection
@@ -21,14 +21,6 @@ from tolmodel.platforms import hardware
 # Loose enough to count.
 RATE = 0.1
 FAULTS = ("truncation", "gain", "extra_rounding", "dropped_term")
-
-
-def fails(actual, expected, tol):
-    try:
-        tolmodel.assert_close(actual, expected, tol)
-    except AssertionError:
-        return True
-    return False
 
 
 def in_sequence(x, dtype):

@@ -91,3 +91,17 @@ def test_a_quantiser_of_small_integers_is_noise():
     x = torch.arange(-8.0, 9).repeat(64, 16)
     tol = recommend("quantize", "e4m3", inputs=x, reference="exact")
     assert diagnose((x * 56).to(torch.float8_e4m3fn).float() / 56, x, tol).verdict == "noise"
+
+
+@pytest.mark.parametrize("rows_differ", [False, True])
+def test_case_22_a_plain_pair_never_accuses_a_correct_kernel(rows_differ):
+    found = [diagnosis.with_plain_pair(diagnosis.correct, seed, rows_differ) for seed in range(18)]
+    assert any(one.to_dict()["outside"] >= 4 for one in found)
+    assert not any(map(diagnosis.is_accused, found))
+
+
+@pytest.mark.parametrize("cause", diagnosis.GROSS)
+def test_a_gross_fault_shows_with_a_plain_pair(cause):
+    for seed in range(3):
+        found = diagnosis.with_plain_pair(diagnosis.GROSS[cause], seed)
+        assert (found.verdict, found.findings[0].cause) == ("suspect", cause)

@@ -14,6 +14,7 @@ from tolmodel.checks.inspection import Inspection
 from tolmodel.errors import ToleranceWarning
 from tolmodel.formats import on_host
 from tolmodel.report import code
+from tolmodel.report.functions import Gradients, WithGradients
 from tolmodel.report.layout import Page, Section, share
 from tolmodel.report.tolerance import Tolerance
 
@@ -41,7 +42,8 @@ def assert_close(actual: Any, expected: Any, tol: Any) -> None:
         actual, expected: torch tensors on any device, numpy or JAX arrays, or numbers. Their
             dtypes may differ: they are compared in float64. Or tuples, lists or dicts of them.
         tol: What `recommend` returned, or the same structure of tolerances, in which None asks
-            for equality.
+            for equality. For a result of `recommend_for` with gradients, pass both sides as
+            `(outputs, gradients)`, as one flat tuple, or as the outputs alone.
 
     Raises:
         AssertionError: The shapes differ, an element is NaN or outside the band, or an average is
@@ -52,7 +54,7 @@ def assert_close(actual: Any, expected: Any, tol: Any) -> None:
         ToleranceWarning: `expected` has another scale or more elements than described.
     """
     __tracebackhide__ = True
-    for path, *leaf in _leaves("", actual, expected, tol):
+    for path, *leaf in _leaves("", actual, expected, _arranged(tol, expected)):
         try:
             (_check_equal if path and leaf[2] is None else check)(*leaf)
         except (NotClose, TypeError, ValueError) as error:
@@ -102,6 +104,40 @@ def _failure(seen: Inspection) -> str:
         "The limits come from (tol.explain() derives them)", code=code.call(tol.problem)
     )
     return Page(f"Not close: {seen.summary}.", [why, *likeliest], [*seen.sections(), source]).text()
+
+
+def _arranged(tol: Any, expected: Any) -> Any:
+    """The tolerances of outputs and gradients, laid out as `expected` is."""
+    if not isinstance(tol, WithGradients | Gradients):
+        return tol
+    gradients = tol.gradients if isinstance(tol, WithGradients) else tol
+    every = [*gradients, *gradients.named.values()]
+    named = dict(enumerate(gradients)) | gradients.named
+    lists = [list(gradients), every, list(gradients.named.values())]
+    lists += [[one for one in some if one is not None] for some in lists]
+    layouts: list[Any] = [*lists, named, gradients.named]
+    layouts += [{key: one for key, one in x.items() if one is not None} for x in layouts[-2:]]
+    if isinstance(tol, WithGradients):
+        outputs = tol.outputs if isinstance(tol.outputs, tuple | list) else [tol.outputs]
+        nested = [(tol.outputs, some) for some in layouts]
+        layouts = [*nested, tol.outputs, *([*outputs, *some] for some in lists), *layouts]
+    # By the sizes first, as two layouts may have the same entries.
+    for sized in (True, False):
+        for layout in layouts:
+            if _matches(layout, expected, sized):
+                return layout
+    return layouts[0]
+
+
+def _matches(tol: Any, expected: Any, sized: bool) -> bool:
+    keys = _keys(expected, tol)
+    if isinstance(tol, Tolerance):
+        size = math.prod(getattr(expected, "shape", ()))
+        return keys is None and expected is not None and (not sized or size == tol.problem.numel)
+    if tol is None or keys is None:
+        return tol is None and keys is None
+    same = set(keys) == set(_keys(tol, tol) or ())
+    return same and all(_matches(tol[key], expected[key], sized) for key in keys)
 
 
 def _leaves(path: str, actual: Any, expected: Any, tol: Any) -> Iterator[tuple[Any, ...]]:

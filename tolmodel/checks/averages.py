@@ -39,6 +39,8 @@ class Average:
     value: float
     limit: float
     unit: str = "ULP"
+    # How far the value moves when every result is made larger by its own size.
+    per_gain: float = 0.0
 
     @property
     def exceeded(self) -> bool:
@@ -201,9 +203,10 @@ def _measured(
     outward = np.clip(expected / (ramp := max(typical, fmt.smallest_normal)), -1, 1)
     # Where `expected` errs outward, the difference points inward.
     regression = rms * rms * float(fmt.spacing(ramp)) / ramp
+    gain, per_gain = (float(np.mean(x * outward)) for x in (error, expected / step))
     return [
         Average("bias", float(error.mean()), signed),
-        Average("gain", float(np.mean(error * outward)), signed + regression, "ULP outward"),
+        Average("gain", gain, signed + regression, "ULP outward", per_gain),
         Average("RMS error", math.sqrt(np.mean(error * error)), rms),
         *found,
     ]

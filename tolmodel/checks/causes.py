@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from tolmodel import ops
-from tolmodel.checks import elements
+from tolmodel.checks import places, stalls, unmodelled
 from tolmodel.checks.averages import FEWEST
 from tolmodel.checks.dependence import typical_values
+from tolmodel.checks.finding import DESCRIPTION, OUTLIER, UNDER_ONE_ULP, Finding
 from tolmodel.checks.inspection import Inspection
 from tolmodel.formats import Array, bf16, fp32, tf32
+from tolmodel.model.analysis import Alternative
+from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.errors.one_rounding import BINADE_MEAN
 from tolmodel.report import code
 from tolmodel.report.layout import pair, share
 from tolmodel.report.tolerance import Tolerance
 
-# Causes that blame the test, or nothing in particular.
-UNDER_ONE_ULP, DESCRIPTION, OUTLIER = "tolerance_under_one_ulp", "description", "outlier"
 # The RMS relative error of rounding to nearest, in units of u, for a log-uniform significand.
 _ROUNDING = math.sqrt(BINADE_MEAN / 3)
 # Order alone, with a float32 accumulator, flips far fewer narrow results than this.
@@ -30,34 +31,47 @@ _FITS = 2.0
 _LEAST_USED = 1 / 16
 
 
-@dataclass(frozen=True, eq=False)
-class Finding:
-    """A possible cause and the evidence for it. It equals the name of its cause."""
-
-    cause: str
-    evidence: str
-
-    def __str__(self) -> str:
-        return f"{self.cause}: {self.evidence}"
-
-    def __contains__(self, text: str) -> bool:
-        return text in str(self)
-
-    def __eq__(self, other: object) -> bool:
-        return str(self) == str(other) if isinstance(other, Finding) else self.cause == other
-
-    def __hash__(self) -> int:
-        return hash(self.cause)
-
-
 @np.errstate(all="ignore")
 def findings(seen: Inspection) -> list[Finding]:
     """Likeliest first: the more specific the mark, the earlier. Nothing for a passing test."""
-    errors = _Errors(seen)
+    errors, stalled = _Errors(seen), [*stalls.stalled(seen)]
     if seen.passed:
-        # With no limits on the averages, the marks of a last cast still show.
-        return [] if seen.averages else [*errors.truncation()] or [*errors.many_flips()]
-    found = placed = [*_not_finite(seen), *_place(seen)]
+        # With no limits on the averages, or none but for ties, the marks of a last cast still show.
+        if stalled or (seen.averages and not _flips_need_ties(seen)):
+            return stalled
+        return [*errors.truncation()] or [*errors.many_flips()]
+    if seen.tol.basis == "stated":
+        found = [*stalled, *_of_plain_pair(seen, errors)]
+    else:
+        found = [*stalled, *_of_model(seen, errors)]
+    return found or [Finding(OUTLIER, f"{seen.summary}, in no pattern")]
+
+
+def _flips_need_ties(seen: Inspection) -> bool:
+    """Whether a traced function's own errors are too small to flip results that are no ties."""
+    dist = seen.tol.analysis.distribution
+    if not seen.traced or seen.own or not isinstance(dist, ScenarioMixture):
+        return False
+    error = (np.sqrt(dist.error.variance) + dist.error.bias_radius) * dist.unit
+    flips = np.minimum(error / seen.format.spacing(dist.value), 1)
+    return bool(np.average(flips, weights=dist.weight) < RARE_FLIPS / 4)
+
+
+def _of_plain_pair(seen: Inspection, errors: "_Errors") -> list[Finding]:
+    """Only what no correct kernel of any op would show, and what is wrong with the pair."""
+    test = [*_faults_of_the_test(seen, errors)]
+    if found := [*_not_finite(seen), *unmodelled.place(seen)]:
+        return [*found, *test]
+    least = unmodelled.shared_error(seen)
+    small = {"gain": abs(errors.gain) <= least, "bias": abs(_mean(errors.error)) <= least}
+    marks = errors.marks()
+    doubtful = [one for one in marks if small.get(one.cause, one.cause == "extra_rounding")]
+    found = [one for one in marks if one not in doubtful] or [*unmodelled.excess(seen)]
+    return [*found, *test, *(replace(one, decisive=False) for one in doubtful)]
+
+
+def _of_model(seen: Inspection, errors: "_Errors") -> list[Finding]:
+    found = placed = [*_not_finite(seen), *places.crowded(seen.scan, seen.shape)]
     few = max(seen.numel / 1000, 3)
     if not found:
         found = errors.marks()
@@ -76,53 +90,38 @@ def findings(seen: Inspection) -> list[Finding]:
             found += _platform(seen)
     if not found and seen.exceeded and not 0 < seen.scan.outside <= few:
         return [Finding("excess_error", f"the {seen.exceeded[0].name} is {seen.exceeded[0]}")]
-    return found or [Finding(OUTLIER, f"{seen.summary}, in no pattern")]
+    return found
+
+
+def _restated(seen: Inspection) -> Iterator[tuple[Alternative, Tolerance]]:
+    """The tolerance under each thing that a platform sometimes does."""
+    if seen.traced:
+        from tolmodel.tracing import recommendation
+
+        yield from recommendation.under_caveats(seen.tol)
+    for caveat in seen.tol.analysis.alternatives:
+        if caveat.cause and (other := seen.tol._restated(caveat)) is not None:
+            yield caveat, Tolerance(other.problem, other.analysis, other.fit)
 
 
 def _platform(seen: Inspection) -> Iterator[Finding]:
     """What a platform sometimes does, where the errors fill the band of that description."""
-    for caveat in seen.tol.analysis.alternatives:
-        if not caveat.cause or (other := seen.tol._restated(caveat)) is None:
-            continue
-        wider = Inspection(
-            seen.actual, seen.expected, Tolerance(other.problem, other.analysis, other.fit), False
-        )
+    for caveat, other in _restated(seen):
+        actual, expected = seen.arrays if seen.traced else (seen.actual, seen.expected)
+        wider = Inspection(actual, expected, other, False)
         allowed = other.atol + other.rtol * np.abs(seen.expected)
         used = float(np.max(np.abs(seen.actual - seen.expected) / (allowed + 1e-300)))
         if wider.passed and used > _LEAST_USED:
             yield Finding(
                 caveat.cause, f"the errors are those of a correct kernel if {code.caveat(caveat)}"
             )
+            if seen.traced:  # Each further caveat would cost a trace, and is a coarser one.
+                return
 
 
 def _not_finite(seen: Inspection) -> Iterator[Finding]:
     if count := seen.scan.not_finite:
         yield Finding("not_finite", f"{count:,} elements are NaN, or infinite on one side only")
-
-
-def _place(seen: Inspection) -> Iterator[Finding]:
-    """Failures that crowd into a small part of the output."""
-    scan, (height, width) = seen.scan, elements.as_grid(seen.shape)
-    rows, columns = sorted(scan.rows), sorted(scan.columns)
-    # Scattered failures fill few of the crossings of their rows and columns, unless they fill
-    # most of the output.
-    crossings = len(rows) * len(columns)
-    if scan.outside < 4 or scan.outside < crossings / 5 or crossings > seen.numel / 4:
-        return
-    where = f"the {scan.outside:,} failing elements all lie in"
-    tall, wide = rows[-1] - rows[0] >= height / 2, columns[-1] - columns[0] >= width / 2
-    if len(rows) == 1 < height or (wide and len(rows) <= height / 4 and len(rows) < len(columns)):
-        yield Finding("bad_row", f"{where} {_listed('row', rows)}")
-    elif len(columns) == 1 < width or (tall and len(columns) <= width / 4):
-        yield Finding("bad_column", f"{where} {_listed('column', columns)}")
-    elif not wide:
-        yield Finding("bad_tile", f"{where} {_listed('row', rows)}, {_listed('column', columns)}")
-
-
-def _listed(name: str, places: list[int]) -> str:
-    if len(places) > 3:
-        return f"{len(places):,} {name}s from {places[0]} to {places[-1]}"
-    return f"{name}{'s' * (len(places) > 1)} {', '.join(map(str, places))}"
 
 
 def _faults_of_the_test(seen: Inspection, errors: "_Errors") -> Iterator[Finding]:

@@ -1,20 +1,22 @@
 """diagnose: whether a comparison's errors look like rounding noise, and if not, like what."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from tolmodel import ops
 from tolmodel.checks import causes, elements
-from tolmodel.checks.causes import Finding
+from tolmodel.checks.finding import DESCRIPTION, OUTLIER, UNDER_ONE_ULP, Finding
 from tolmodel.checks.inspection import Inspection
 from tolmodel.describe import values
 from tolmodel.errors import usual_errstate
 from tolmodel.formats import array_format
+from tolmodel.report.functions import WithGradients
 from tolmodel.report.layout import Page, Paged, Section, finite
 from tolmodel.report.tolerance import Tolerance
+from tolmodel.tracing import blindness
 
 Verdict = Literal["noise", "suspect", "unclear"]
 
@@ -41,7 +43,7 @@ class Diagnosis(Paged):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in `explain()`, ready for JSON."""
-        findings = [asdict(finding) for finding in self.findings]
+        findings = [{"cause": one.cause, "evidence": one.evidence} for one in self.findings]
         return {"verdict": self.verdict, "findings": findings, **self._figures}
 
     def __repr__(self) -> str:
@@ -55,29 +57,40 @@ class Diagnosis(Paged):
 def diagnose(actual: Any, expected: Any, tol: Any) -> Diagnosis:
     """Whether the errors of `actual` are "noise", "suspect" or "unclear", and the likeliest cause.
 
-    "Noise" means that rounding explains them. A fault that is smaller still would look the same.
+    "Noise" means that rounding explains them. It comes with the smallest fault that would have
+    shown, and where a gross one would not have, the answer is "unclear".
 
         print(diagnose(my_matmul(a, b), a @ b, recommend("matmul", inputs=(a, b))).explain())
 
     Args:
         actual, expected: One tensor or array each, as for `assert_close`.
         tol: What `recommend` returned. A plain `(atol, rtol)`, or a dict of the two, also serves,
-            but with no model of the op fewer causes can be told apart.
+            but with no model of the op only gross errors are suspect.
     """
     typed = hasattr(expected, "dtype")
     actual, expected = elements.as_pair(actual, expected)
+    tol = tol.outputs if isinstance(tol, WithGradients) else tol
     tol = tol if isinstance(tol, Tolerance) else _stated(tol, actual)
     seen = Inspection(actual, expected, tol, typed)
     found = causes.findings(seen)
-    if not found and np.all(np.abs(seen.expected) * (1 - tol.rtol) <= tol.atol):
-        blind = Finding(causes.DESCRIPTION, "the band is so wide that an all-zero output passes")
-        found = [blind] if seen.expected.any() else []
     verdict = _verdict(seen, found)
+    if verdict == "noise" and (fault := _passing_fault(seen)):
+        text = f"the band is so wide that {fault} passes it"
+        found = [Finding(DESCRIPTION, text + f". {blindness.INSTEAD}" * seen.traced), *found]
+        verdict = "unclear"
 
     lead = [f"{seen.summary[0].upper()}{seen.summary[1:]}."]
-    if verdict == "noise":
+    if verdict == "noise" or (verdict == "unclear" and seen.passed):
+        lead.append(_smallest_fault(seen))
+    elif verdict == "unclear" and tol.basis == "stated":
         lead.append(
-            "A fault that is smaller than the noise, or needs other inputs, would not show."
+            "A plain pair does not say how large the noise should be, and a correct kernel may "
+            "fail it. Pass what recommend or recommend_for returns."
+        )
+    if seen.traced and not seen.own and verdict != "suspect":
+        lead.append(
+            "The elements were not held to their own deviations: expected is not the traced "
+            "output, or the tolerance was pickled."
         )
     listed = Section("Findings, likeliest first", [(one.cause, one.evidence) for one in found])
     page = Page(_HEADLINES[verdict], lead, [listed, *seen.sections()])
@@ -87,14 +100,40 @@ def diagnose(actual: Any, expected: Any, tol: Any) -> Diagnosis:
 def _verdict(seen: Inspection, found: list[Finding]) -> Verdict:
     if not found:
         return "noise"
-    if found[0].cause == causes.UNDER_ONE_ULP:
+    first, worst = found[0], seen.scan.worst
+    if first == UNDER_ONE_ULP:
         rare = seen.averages or np.mean(seen.actual != seen.expected) < causes.RARE_FLIPS
         return "noise" if rare and not seen.exceeded else "unclear"
-    worst = seen.scan.worst
-    marginal = found[0].cause == causes.OUTLIER and worst is not None and worst.used < _MARGINAL
     # A plain pair says nothing of how large the noise should be.
-    unmodelled = seen.tol.basis == "stated" and found[0].cause == "extra_rounding"
-    return "unclear" if marginal or unmodelled or found[0] == causes.DESCRIPTION else "suspect"
+    plain = seen.tol.basis == "stated"
+    marginal = first == OUTLIER and (plain or (worst is not None and worst.used < _MARGINAL))
+    # Inside every limit, ties may flip as many results as an extra rounding does.
+    ties = first == "extra_rounding" and seen.passed and bool(plain or seen.traced)
+    return (
+        "unclear" if marginal or ties or not first.decisive or first == DESCRIPTION else "suspect"
+    )
+
+
+@np.errstate(all="ignore")
+def _passing_fault(seen: Inspection) -> str | None:
+    """A gross fault that this comparison would not have seen."""
+    if not (largest := seen.scan.largest):
+        return None
+    rms = largest * float(np.sqrt(np.mean(np.square(seen.expected / largest))))
+    fault = blindness.passing_fault(*seen.band, largest, rms, seen.numel)
+    if seen.traced or blindness.least_gain(*seen.band, largest) >= 1:
+        return fault
+    # Results of a few bits err by that much when they are right.
+    coarse = seen.format.eps > blindness.GROSS or ops.of(seen.tol.problem).returns_codes
+    return fault if not coarse and seen.smallest_gain > blindness.GROSS else None
+
+
+def _smallest_fault(seen: Inspection) -> str:
+    gain = f"a gain of {100 * seen.smallest_gain:.2g}%, or " * (seen.smallest_gain < 1)
+    return (
+        f"The smallest fault that would have shown is {gain}an error of {seen.smallest_error:.2g} "
+        "in one typical element. A smaller one, or one that needs other inputs, would not."
+    )
 
 
 def _stated(limits: Any, actual: Any) -> Tolerance:
@@ -110,11 +149,13 @@ def _stated(limits: Any, actual: Any) -> Tolerance:
 
 
 def _figures(seen: Inspection) -> dict[str, Any]:
-
     worst = seen.scan.worst
     return {
         "atol": seen.band[0],
         "rtol": seen.band[1],
+        "smallest_gain": finite(seen.smallest_gain),
+        "smallest_error": finite(seen.smallest_error),
+        "own_bands": seen.own is not None,
         "numel": seen.numel,
         "outside": seen.scan.outside,
         "not_finite": seen.scan.not_finite,

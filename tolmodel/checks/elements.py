@@ -1,6 +1,7 @@
 """Reading a comparison: every element against the band, and a sample for the averages."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +82,7 @@ class Element:
     expected: float
     # Its error over what the band allows; infinite for NaN.
     used: float
+    allowed: float = math.nan
 
 
 @dataclass
@@ -95,24 +97,45 @@ class Scan:
     # The sum of the finite |expected|, and how many others there are.
     total: float = 0.0
     masked: int = 0
+    largest: float = 0.0
 
 
-def scan(actual: Any, expected: Any, atol: float, rtol: float) -> Scan:
-    """NaN is always outside the band, and an infinity is unless both sides have it."""
+def flat_pieces(*arrays: Any) -> Iterator[tuple[slice, list[Array]]]:
+    """Matching parts of arrays of one shape, in float64, each with its place in the flat whole."""
+    done = 0
+    for piece in layout.pieces(tuple(arrays[0].shape), _PIECE):
+        parts = [as_float64(array[piece]).reshape(-1) for array in arrays]
+        yield slice(done, done := done + len(parts[0])), parts
+
+
+def scan(
+    actual: Any,
+    expected: Any,
+    atol: float,
+    rtol: float,
+    own: Callable[[slice, Array, Array], Array] | None = None,
+) -> Scan:
+    """NaN is always outside the band, and an infinity is unless both sides have it.
+
+    `own` gives a second band for a piece's elements. The narrower one holds.
+    """
     found, shape = Scan(set(), set()), tuple(actual.shape)
-    columns, done = as_grid(shape)[1], 0
-    for piece in layout.pieces(shape, _PIECE):
-        a, e = (as_float64(array[piece]).reshape(-1) for array in (actual, expected))
+    columns = as_grid(shape)[1]
+    for piece, (a, e) in flat_pieces(actual, expected):
+        done = piece.start
         error, allowed = np.subtract(a, e), np.abs(e)
-        total = float(allowed.sum())
+        total, largest = float(allowed.sum()), float(allowed.max())
         allowed *= rtol
         allowed += atol
+        if own:
+            np.fmin(allowed, own(piece, a, e), out=allowed)
         passes = np.abs(error, out=error) <= allowed
         if not math.isfinite(total):
             finite = np.isfinite(e)
             passes, total = np.where(finite, passes, a == e), float(np.abs(e[finite]).sum())
             found.masked += int(np.sum(~finite))
-        found.total += total
+            largest = float(np.abs(e[finite]).max(initial=0))
+        found.total, found.largest = found.total + total, max(found.largest, largest)
         if not passes.all():
             bad = np.flatnonzero(~passes)
             used = np.nan_to_num(error[bad] / allowed[bad], nan=np.inf, posinf=np.inf)
@@ -127,8 +150,8 @@ def scan(actual: Any, expected: Any, atol: float, rtol: float) -> Scan:
             if found.worst is None or used.max() > found.worst.used:
                 place = bad[used.argmax()]
                 index = tuple(map(int, np.unravel_index(done + place, shape)))
-                found.worst = Element(index, float(a[place]), float(e[place]), float(used.max()))
-        done += len(a)
+                figures = a[place], e[place], used.max(), allowed[place]
+                found.worst = Element(index, *map(float, figures))
     return found
 
 
@@ -138,9 +161,15 @@ def sample(*arrays: Any, size: int = _SAMPLE) -> list[Array]:
     rows, columns = as_grid(shape)
     if rows * columns <= size:
         return [as_float64(array).reshape(rows, columns) for array in arrays]
+    chosen = np.unravel_index(sampled_places(shape, size), shape)
+    return [gather(array, chosen) for array in arrays]
+
+
+def sampled_places(shape: tuple[int, ...], size: int = _SAMPLE) -> NDArray[np.int64]:
+    """Where in the flat array each element of `sample` lies."""
+    rows, columns = as_grid(shape)
     height = min(rows, max(math.isqrt(size), size // columns))
-    chosen = _chosen(rows, height)[:, None] * columns + _chosen(columns, size // height)
-    return [gather(array, np.unravel_index(chosen, shape)) for array in arrays]
+    return _chosen(rows, height)[:, None] * columns + _chosen(columns, size // height)
 
 
 def _chosen(count: int, most: int) -> NDArray[np.int64]:

@@ -10,7 +10,8 @@ import numpy as np
 from tolmodel import ops
 from tolmodel.checks import averages, description, elements
 from tolmodel.checks.dependence import Dependence
-from tolmodel.formats import Format, array_format
+from tolmodel.checks.own_bands import OwnBands
+from tolmodel.formats import Array, Format, array_format
 from tolmodel.model.errors.distributions import ScenarioMixture
 from tolmodel.model.fit import fit
 from tolmodel.report.layout import Section, pair, share
@@ -43,7 +44,9 @@ class Inspection:
         """`typed` is false for Python numbers, whose format says nothing about the reference."""
         self.tol, self.band, self.shape = tol, _band(tol), tuple(actual.shape)
         self.numel = math.prod(self.shape)
-        self.scan = elements.scan(actual, expected, *self.band)
+        self.arrays, self.own = (actual, expected), OwnBands.of(tol, expected)
+        own = self.own.allowed if self.own else None
+        self.scan = elements.scan(actual, expected, *self.band, own)
         samples = elements.sample(actual, expected)
         # Masked elements count as zeros, which keeps rows and columns in place.
         self.finite = np.isfinite(samples[0]) & np.isfinite(samples[1])
@@ -65,6 +68,38 @@ class Inspection:
         described = tol.analysis.distribution.mean_magnitude
         growth = max(magnitude / described, 1.0) if described else 1.0
         self.averages = averages.averages(tol, self.actual, self.expected, dependence, growth)
+        self.averages += self.own.rms(actual, expected) if self.own else ()
+
+    @property
+    def traced(self) -> bool:
+        return not ops.of(self.tol.problem).arguments
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def smallest_gain(self) -> float:
+        """A relative error, on every element alike and of either sign, that would have failed."""
+        size, allowed = np.abs(self.expected), self._allowed
+        # It must outweigh the error that is there, and the last cast may take back half a step.
+        needed = allowed + np.abs(self.actual - self.expected) + self.format.spacing(size) / 2
+        found = [float(np.min(needed / size, where=size > 0, initial=np.inf))]
+        found += [(x.limit + abs(x.value)) / x.per_gain for x in self.averages if x.per_gain]
+        return min(found)
+
+    @property
+    def smallest_error(self) -> float:
+        """What one element of the median band may be off by."""
+        return float(np.median(self._allowed))
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _allowed(self) -> Array:
+        """The band of each sampled element, on its wider side."""
+        allowed = self.band[0] + self.band[1] * np.abs(self.expected)
+        if self.own is None:
+            return allowed
+        place, step = elements.sampled_places(self.shape), self.format.spacing(self.expected)
+        sides = [self.own.allowed(place, self.expected + x, self.expected) for x in (step, -step)]
+        return np.fmin(allowed, np.maximum(*sides))
 
     @property
     def format(self) -> Format:
@@ -82,9 +117,10 @@ class Inspection:
     @property
     def summary(self) -> str:
         outside, names = self.scan.outside, ", ".join(one.name for one in self.exceeded)
+        band = pair(*self.band) + ", or their own narrower bands" * bool(self.own)
         if outside:
             count = f"{outside:,} of {self.numel:,} elements ({share(outside / self.numel)})"
-            return f"{count} are outside {pair(*self.band)}"
+            return f"{count} are outside {band}"
         inside = f"all {self.numel:,} elements are within {pair(*self.band)}"
         return f"{inside}, but together they exceed the model's {names}" if names else inside
 
@@ -96,7 +132,7 @@ class Inspection:
         if (worst := self.scan.worst) is not None:
             text = f"at index {worst.index}: {worst.actual!r}, expected {worst.expected!r}"
             if math.isfinite(error := abs(worst.actual - worst.expected)):
-                allowed = self.band[0] + self.band[1] * abs(worst.expected)
+                allowed = worst.allowed
                 step = float(self.format.spacing(worst.expected))
                 text += (
                     f"; off by {error:.3g} ({error / step:.3g} ULP of {self.format}), "

@@ -18,6 +18,7 @@ from tolmodel.model.fit import Fit, fit
 from tolmodel.model.numerics import power_below
 from tolmodel.model.output_faults import output_faults
 from tolmodel.tracing import ambiguity
+from tolmodel.tracing.deviations import Deviations
 from tolmodel.tracing.evidence import Evidence
 from tolmodel.tracing.simulation import Simulation
 
@@ -48,6 +49,21 @@ def solve(problem: Problem, one: Evidence, simulation: Simulation) -> tuple[Anal
     if largest > unexplained and problem.flake_rate <= _SURPRISE and _eager_fails(one, pair):
         return solved(largest)
     return analysis, pair
+
+
+def deviations(problem: Problem, one: Evidence, analysis: Analysis, clamped: bool) -> Deviations:
+    """What the pair was fitted to, element by element. float32 is enough for a narrower output."""
+    out, dist = problem.kernel.out_dtype, analysis.distribution
+    assert isinstance(dist, ScenarioMixture)
+    dtype = np.float64 if out.holds(fp32) else np.float32
+    exact, deviation = (
+        x.cpu().numpy().astype(dtype, copy=False) for x in (one.exact, one.deviation)
+    )
+    # In float64 the true result is itself rounded.
+    left_out = out.unit_roundoff * (LEFT_OUT + (out == fp64)) * bool(one.history.roundings)
+    radius = float(np.max(dist.error.bias_radius)) * dist.unit
+    figures = one.freedom, one.independent, left_out, radius
+    return Deviations(tuple(one.view.shape), exact, deviation, *figures, one.signs, clamped)
 
 
 def _usual_error(problem: Problem, one: Evidence, magnitude: float) -> float:

@@ -64,6 +64,13 @@ class Evidence:
         return float(torch.linalg.vector_norm(self.deviation)) / math.sqrt(len(self.deviation))
 
     @property
+    def sizes(self) -> tuple[float, float]:
+        """The largest and the RMS of the true values, with infinities taken as zeros."""
+        largest = max(float(x.abs().nan_to_num_(0, 0, 0).max()) for x in self.exact.split(2**16))
+        parts = (x.nan_to_num(0, 0, 0).div_(largest or 1) for x in self.exact.split(2**16))
+        return largest, largest * math.sqrt(sum(float(x @ x) for x in parts) / len(self.exact))
+
+    @property
     def independent(self) -> float:
         """What the elements are worth as independent ones."""
         return independent_elements(np.stack(self.samples), len(self.exact)) if self.samples else 1

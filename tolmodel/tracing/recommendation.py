@@ -1,24 +1,59 @@
 """From a program to a Tolerance for each of its outputs and gradients."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from tolmodel.describe.inputs import Given
 from tolmodel.describe.kernel import build_kernel, build_reference
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Format, fp32
-from tolmodel.model.fit import fit
+from tolmodel.errors import NoUsefulTolerance
+from tolmodel.formats import Format, bf16, fp32, tf32
+from tolmodel.model.analysis import Alternative
+from tolmodel.model.fit import Fit, fit
 from tolmodel.ops.base import NOTHING_TO_COMPARE
 from tolmodel.platforms.hardware import has_tf32, tensor_cores
 from tolmodel.report.functions import Gradients, WithGradients
 from tolmodel.report.tolerance import Tolerance
-from tolmodel.tracing.analysis import jump_warning, solve
+from tolmodel.tracing import blindness
+from tolmodel.tracing.analysis import deviations, jump_warning, solve
+from tolmodel.tracing.deviations import keep
+from tolmodel.tracing.evidence import Evidence
 from tolmodel.tracing.graph import View, widened
+from tolmodel.tracing.noise import Noise
 from tolmodel.tracing.products import cut_to
 from tolmodel.tracing.program import Key, Program
+from tolmodel.tracing.run import Run
 from tolmodel.tracing.simulation import simulate
 from tolmodel.tracing.trace import Trace
+
+# Parts of the names of ops that are flat on one side of a threshold.
+_CLAMPS = ("relu", "clamp", "hard", "threshold", "shrink", "maximum", "minimum")
+# A kind of op sets the band if it has most of the variance and is called at most this often. It is
+# a poor one if the pair then misses a gain of this many ULPs; a chain of sound ops misses 2 to 6.
+_FEW_CALLS, _POOR_ULPS = 4, 8
+# A function of more roundings than this is not replayed op by op to find it.
+_FEW_OPS = 16
+_SHOWN = 3
+_WHOLE = "A float32 product keeps its operands whole"
+_SLOW = "fp8 fast accumulation is off"
+# What a platform sometimes does, under the start of the assumption that it breaks.
+_CAVEATS = (
+    (_WHOLE, Alternative("its float32 products run as TF32", {"input_precision": tf32}, "tf32")),
+    (
+        _WHOLE,
+        Alternative(
+            "its float32 products cut their operands to bfloat16, as on a TPU",
+            {"input_precision": bf16},
+            "tpu_bf16",
+        ),
+    ),
+    (_SLOW, Alternative("fp8 fast accumulation is on", {"fast_accum": True}, "fast_accum")),
+)
 
 
 def recommend(
@@ -32,31 +67,24 @@ def recommend(
     if program.gradients:
         program = replace(program, grad_outputs=results.grad_outputs)
         trace.program = program
-    products = _products(trace)
-    problems = {
-        key: _problem(trace, key, view, options, stated, products)
-        for key, view in trace.views.items()
-    }
-    simulation = simulate(trace)
-    found: dict[Key | None, Tolerance] = {}
-    for key, problem in problems.items():
-        one = simulation.outputs.pop(key, None)
-        solved = (
-            solve(problem, one, simulation)
-            if one
-            else (NOTHING_TO_COMPARE, fit(problem, NOTHING_TO_COMPARE))
-        )
-        found[key] = Tolerance(problem, *solved)
-
+    found = _tolerances(trace, options, stated)
+    blind = {key: tol for key, tol in found.items() if _is_blind(tol)}
     warnings = [
-        warning for tol in found.values() if tol.problem.numel for warning in tol.analysis.warnings
+        warning
+        for tol in found.values()
+        for warning in tol.analysis.warnings
+        if tol.problem.numel and blindness.INSTEAD not in warning
     ]
     warnings += [
         f"For the {tol.problem.stated['op']}, {warning}"
-        for tol in found.values()
+        for key, tol in found.items()
         for warning in tol.warnings[len(tol.analysis.warnings) :]
-        if tol.analysis.distribution.mean_magnitude
+        if tol.analysis.distribution.mean_magnitude and key not in blind
     ]
+    # A model's gradients may be hundreds, so a few stand for all.
+    warnings += [tol.analysis.warnings[-1] for tol in list(blind.values())[:_SHOWN]]
+    if (more := len(blind) - _SHOWN) > 0:
+        warnings[-1] += f" The pairs of {more} more results are as wide: see their .warnings."
     deciding = [
         node for node in trace.recorded if node.rule.jump == "hard" and node.before.roundings
     ]
@@ -81,6 +109,115 @@ def recommend(
     return answer, list(dict.fromkeys(warnings))
 
 
+def _is_blind(tol: Tolerance) -> bool:
+    return any(blindness.INSTEAD in warning for warning in tol.analysis.warnings)
+
+
+def _tolerances(
+    trace: Trace, options: Mapping[str, Any], stated: Mapping[str, Any]
+) -> dict[Key | None, Tolerance]:
+    products = _products(trace)
+    problems = {
+        key: _problem(trace, key, view, options, stated, products)
+        for key, view in trace.views.items()
+    }
+    simulation = simulate(trace)
+    clamped = any(word in node.name for node in trace.nodes for word in _CLAMPS)
+    fused = cache(lambda: _traced_again(trace.program, options, stated, {"fused": True}))
+    found: dict[Key | None, Tolerance] = {}
+    for key, problem in problems.items():
+        if (one := simulation.outputs.pop(key, None)) is None:
+            found[key] = Tolerance(problem, NOTHING_TO_COMPARE, fit(problem, NOTHING_TO_COMPARE))
+            continue
+        analysis, pair = solve(problem, one, simulation)
+        largest, rms = one.sizes
+        gain, advice = blindness.least_gain(pair.atol, pair.rtol, largest), ""
+        if (
+            largest
+            and (op := _poor_op(trace, key, one, pair, gain))
+            and (other := fused().get(key))
+        ):
+            better = blindness.least_gain(other.atol, other.rtol, largest)
+            advice = (better < min(gain, 1) / 2) * (
+                f"Eager {trace.program.library}'s {op} sets this band. If the kernel keeps float32 "
+                f"inside, pass fused=True: that pair, {other}, sees a gain of {100 * better:.2g}%"
+            )
+        if fault := blindness.passing_fault(pair.atol, pair.rtol, largest, rms, problem.numel):
+            warning = (
+                f"For the {problem.stated['op']}, {fault} would pass: one pair must cover the "
+                f"worst element. {advice and advice + '. '}{blindness.INSTEAD}."
+            )
+            analysis = replace(analysis, warnings=(*analysis.warnings, warning))
+        elif advice:
+            analysis = replace(analysis, assumptions=(*analysis.assumptions, advice))
+        found[key] = Tolerance(problem, analysis, pair)
+        # The modulus of a complex error has no sign to test.
+        if one.complex is None:
+            keep(found[key], deviations(problem, one, analysis, clamped))
+    return found
+
+
+def _poor_op(trace: Trace, key: Key, one: Evidence, pair: Fit, gain: float) -> str | None:
+    """The op of a 16-bit function that makes most of the error, if the band is wide for it."""
+    out, shares = one.view.format, one.shares or dict.fromkeys(one.history.ops, 1.0)
+    if trace.fused or not out or one.history.unit <= fp32.unit_roundoff:
+        return None
+    calls = Counter(node.label for node in trace.nodes if any(node.formats))
+    if not shares or gain <= _POOR_ULPS * out.eps or min(calls.values(), default=0) > _FEW_CALLS:
+        return None
+    # The variance is that of the largest results, while rtol may be set by the small ones.
+    if pair.rtol > gain / 2 and calls.total() <= _FEW_OPS:
+        shares = {op: _band_used(trace, key, one, pair, op) ** 2 for op in sorted(one.history.ops)}
+    op = max(shares, key=shares.__getitem__)
+    few = sum(calls[label] for label in op.split(", ")) <= _FEW_CALLS
+    return op if few and shares[op] > sum(shares.values()) / 2 else None
+
+
+def _band_used(trace: Trace, key: Key, one: Evidence, pair: Fit, op: str) -> float:
+    """The largest share of the band that one run takes, with errors in that op alone."""
+    for node in trace.nodes:
+        node.notes.kept.clear()  # They may be in the simulation's float32.
+    result = trace.replay(Run(Noise(0), frozenset([op]))).get(key)
+    if result is None or result.shape != one.view.shape:
+        return 0.0
+    return max(
+        float((error.abs() / (pair.atol + pair.rtol * exact.abs())).nan_to_num(0, 0).max())
+        for error, exact in one.errors(result, one.exact)
+    )
+
+
+def _traced_again(
+    program: Program,
+    options: Mapping[str, Any],
+    stated: Mapping[str, Any],
+    changes: Mapping[str, Any],
+) -> dict[Key | None, Tolerance]:
+    """Nothing where no finite pair covers the changed description."""
+    options = {**options, **changes}
+    try:
+        with np.errstate(all="ignore"):
+            trace = Trace(program, options, fused=options["fused"])
+            return _tolerances(trace, options, {**stated, **changes})
+    except NoUsefulTolerance:
+        return {}
+
+
+def under_caveats(tol: Tolerance) -> Iterator[tuple[Alternative, Tolerance]]:
+    """A traced tolerance, traced again for each thing that a platform may do to its products."""
+    problem, parameters = tol.problem, dict(tol.problem.parameters)
+    stated = {name: value for name, value in problem.stated.items() if name != "op"}
+    options = {"fused": False, "reference": "kernel", "flake_rate": problem.flake_rate, **stated}
+    for assumption, caveat in _CAVEATS if problem["program"].fn is not None else ():
+        if not any(text.startswith(assumption) for text in parameters.get("products", ())):
+            continue
+        try:
+            found = _traced_again(problem["program"], options, stated, caveat.arguments)
+        except Exception:  # fn may have changed since in any way, and the failure must be told.
+            return
+        if other := found.get(problem["key"]):
+            yield caveat, other
+
+
 def _products(trace: Trace) -> tuple[str, ...]:
     """What each kind of float32 or fp8 product was taken to be, and what to state otherwise."""
     found = []
@@ -92,7 +229,7 @@ def _products(trace: Trace) -> tuple[str, ...]:
             found.append(f"The float32 operands of {node.label} may be cut to {cut}")
         elif fmt == fp32 and has_tf32(kernel.hardware) and "input_precision" not in trace.platform:
             found.append(
-                "A float32 product keeps its operands whole. If the kernel runs it as "
+                f"{_WHOLE}. If the kernel runs it as "
                 "TF32, as JAX and Triton do on a GPU, state input_precision='tf32'"
             )
         elif (
@@ -100,9 +237,7 @@ def _products(trace: Trace) -> tuple[str, ...]:
             and not kernel.fast_accum
             and any(x.stored != fp32 for x in tensor_cores(kernel.hardware, fmt))
         ):
-            found.append(
-                "fp8 fast accumulation is off. If the kernel uses it, state fast_accum=True"
-            )
+            found.append(f"{_SLOW}. If the kernel uses it, state fast_accum=True")
     return tuple(dict.fromkeys(found))
 
 
