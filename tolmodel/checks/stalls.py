@@ -88,7 +88,7 @@ def _stall(reading: Reading, got: Array, true: Array, count: int | None, out: Fo
         # A sum stops in the first binade whose half ULP is no less than its terms. Terms that
         # vary evenly have half the mean of the largest. With no count, they are taken to be ones.
         term = (full / count if count else 1) / (2**power * fmt.unit_roundoff)
-        fits = stopped & (term <= 1 + 2 * out.eps) & (term > (1 / 4 if count else 1 / 2))
+        fits = stopped & (term <= 1 + 2 * step / total) & (term > (1 / 4 if count else 1 / 2))
         if 2 * fits.sum() > len(fits):
             first = fits.argmax()
             return (
