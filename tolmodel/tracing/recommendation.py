@@ -206,7 +206,8 @@ def under_caveats(tol: Tolerance) -> Iterator[tuple[Alternative, Tolerance]]:
     """A traced tolerance, traced again for each thing that a platform may do to its products."""
     problem, parameters = tol.problem, dict(tol.problem.parameters)
     stated = {name: value for name, value in problem.stated.items() if name != "op"}
-    options = {"fused": False, "reference": "kernel", "flake_rate": problem.flake_rate, **stated}
+    options = {"fused": False, "reference": "kernel", "flake_rate": problem.flake_rate}
+    options |= {"library": problem["program"].library, **stated}
     for assumption, caveat in _CAVEATS if problem["program"].fn is not None else ():
         if not any(text.startswith(assumption) for text in parameters.get("products", ())):
             continue
