@@ -65,7 +65,7 @@ def test_a_poor_eager_op_is_named_with_what_fused_would_see():
 
 def test_the_op_that_sets_rtol_is_named_though_another_has_the_variance():
     with pytest.warns(ToleranceWarning, match=r"log_softmax sets this band"):
-        recommend_for(F.cross_entropy, 8 * randn(32, 200), torch.arange(32), gradients=True)
+        recommend_for(F.cross_entropy, randn(16, 2000), torch.arange(16), gradients=True)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
