@@ -59,7 +59,13 @@ def is_old(analysis: Any) -> bool:
 def upgraded(problem: Any, analysis: Any, fit: Any) -> dict[str, Any]:
     """The fields of a Tolerance, from those that release 0.1.0 pickled."""
     if ops.of(problem).arguments:
-        return stored.with_pair(ops.restate(problem, {}), (fit.atol, fit.rtol), "0.1.0")
+        # Whatever arrays were given, that release covered torch's op.
+        library = (
+            {"library": "torch"}
+            if problem.has_tensors and "library" in ops.of(problem).arguments
+            else {}
+        )
+        return stored.with_pair(ops.restate(problem, library), (fit.atol, fit.rtol), "0.1.0")
     old = vars(analysis).pop("law")
     casts = [cast and Cast(cast.format, cast.rounding) for cast in (old.actual, old.expected)]
     error = Error(*vars(old.error).values())
