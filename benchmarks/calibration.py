@@ -32,7 +32,7 @@ FORMATS = (
     ("bf16", "fp32", "fp32"),
     ("bf16", "fp32", "bf16"),
 )
-_FAILURES = 30
+_FAILURES, _TERMS = 30, 4e7
 
 
 def _sum(formats, n, order, reference="exact", op="sum", **more):
@@ -130,11 +130,16 @@ GROUPS = {
 }
 
 
-def measure(op, dtype, arguments, run=simulate, *, terms, deep):
-    """(failures over those promised, unsafe, slack, band over the largest error, atol's slack)."""
+def plan(arguments, terms=_TERMS, deep=False):
+    """How many results a cell runs, and the lowest rate that they can show."""
     n = arguments.get("k") or arguments.get("n") or 4 * arguments["in_channels"]
     elements = 10**8 if deep else int(np.clip(terms / n, 200, 10**6))
-    rate = 1e-6 if deep else min(max(_FAILURES / elements, 1e-4), 0.05)
+    return elements, 1e-6 if deep else min(max(_FAILURES / elements, 1e-4), 0.05)
+
+
+def measure(op, dtype, arguments, run=simulate, *, terms, deep):
+    """(failures over those promised, unsafe, slack, band over the largest error, atol's slack)."""
+    elements, rate = plan(arguments, terms, deep)
     tol = tolmodel.recommend(op, dtype, numel=1, flake_rate=rate, **arguments)
     expected, error = run(tol.problem, elements)
     failed, mean = failures(tol, expected, error), np.abs(expected).mean()
@@ -153,7 +158,7 @@ def measure(op, dtype, arguments, run=simulate, *, terms, deep):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", default=list(GROUPS), help=", ".join(GROUPS))
-    parser.add_argument("--terms", type=float, default=4e7, help="terms added in each cell")
+    parser.add_argument("--terms", type=float, default=_TERMS, help="terms added in each cell")
     parser.add_argument("--verbose", action="store_true", help="print every cell")
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)

@@ -17,6 +17,8 @@ from tolmodel.errors import NoUsefulTolerance
 from tolmodel.formats import Array, fp32
 from tolmodel.model.analysis import Alternative, Analysis
 from tolmodel.model.errors.distributions import SampledErrors
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.sums import of_sum
 from tolmodel.model.sums.base import Sums
 from tolmodel.model.sums.comparison import Comparison, Side, compare, merged
 from tolmodel.model.sums.derivation import derivation, stall_warning
@@ -99,6 +101,10 @@ class Reduction(Op):
 
     def figures(self, problem: Problem, comparison: Comparison) -> Mapping[str, float]:
         return {}
+
+    def estimate(self, problem: Problem) -> Estimate:
+        sides = [side for side in self._sides(problem) if side]
+        return of_sum(problem, sides, self.length(problem))
 
     def analyse(self, problem: Problem) -> Analysis:
         if not problem.numel or not self.length(problem):

@@ -1,0 +1,97 @@
+"""Lines of plain arithmetic, and the ones that every estimate has."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import ndtri
+
+from tolmodel.describe import layout
+from tolmodel.describe.inputs import Given, Input
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Format, as_float64, gather
+from tolmodel.model.errors.one_rounding import BINADE_MEAN
+from tolmodel.model.fit import rtol_floor
+
+_NAMES = vars(math) | {"min": min, "max": max, "abs": abs, "__builtins__": {}}
+_SAMPLE = 2**12
+# The RMS error of rounding to nearest, over half an ULP at its largest: 0.42.
+RMS = f"{math.sqrt(BINADE_MEAN / 3):.2f}"
+
+
+@dataclass(frozen=True)
+class Line:
+    """`name = formula`, a Python expression that gives `value`, and `why` in a few words."""
+
+    name: str
+    formula: str
+    value: float
+    why: str
+
+
+@dataclass
+class Estimate:
+    """Lines that end in atol and rtol. `omits` is the main thing that only the solver follows."""
+
+    lines: list[Line] = field(default_factory=list)
+    omits: str = "where in its binade each value lies"
+
+    def add(self, name: str, formula: str, why: str) -> None:
+        self.lines.append(Line(name, formula, self.value(formula), why))
+
+    def value(self, formula: str) -> float:
+        """Formulas hold our own names and numbers, never a caller's text."""
+        return float(eval(formula, _NAMES | {line.name: line.value for line in self.lines}))
+
+    def add_z(self, problem: Problem, most: str = "") -> None:
+        """P(|error| > z deviations) <= exp(-z^2 / 2) for a normal error, on each element."""
+        z = f"sqrt(2 * log({max(problem.numel, 1)} / {problem.flake_rate:g}))"
+        why = "deviations that no element passes, at the flake rate"
+        self.add("z", f"min({z}, {most})" if most else z, why + ", or at all" * bool(most))
+
+    def add_pair(self, problem: Problem, absolute: list[str], relative: list[str]) -> "Estimate":
+        """The last two lines. rtol starts from the rounding of the result itself."""
+        why = (
+            "what is left where the result is near zero"
+            if absolute
+            else "errors shrink with the result"
+        )
+        self.add("atol", " + ".join(absolute) or "0", why)
+        floor, name = rtol_floor(problem)
+        self.add(
+            "rtol",
+            " + ".join([number(floor), *relative]),
+            name.partition(",")[0] + ", plus what grows with the result" * bool(relative),
+        )
+        return self
+
+
+def number(x: float) -> str:
+    """Three digits; a small power of two as such."""
+    mantissa, exponent = math.frexp(x)
+    return f"2**{exponent - 1}" if mantissa == 0.5 and exponent < -1 else f"{x:.3g}"
+
+
+def half_ulp(fmt: Format) -> str:
+    return number(fmt.unit_roundoff)
+
+
+def moments(source: Input) -> tuple[float, float]:
+    """The mean and the root mean square: of even quantiles, or of an even sample of a tensor."""
+    if isinstance(source, Given):
+        array, count = layout.native(source), math.prod(source.shape)
+        places = np.random.default_rng(0).integers(count, size=_SAMPLE)
+        x = (
+            gather(array, np.unravel_index(places, source.shape))
+            if count > _SAMPLE
+            else as_float64(array)
+        )
+    else:
+        x = source.at_score(ndtri((np.arange(_SAMPLE) + 0.5) / _SAMPLE))
+    x = x[np.isfinite(x)]
+    top = float(np.abs(x).max(initial=0))
+    return (
+        (top * float(np.mean(x / top)), top * math.sqrt(np.mean((x / top) ** 2)))
+        if top
+        else (0.0, 0.0)
+    )
