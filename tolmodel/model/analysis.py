@@ -62,3 +62,5 @@ class Analysis:
     pair: tuple[float, float] | None = None
     # Further named results, such as the allowed count of flipped codes.
     figures: Mapping[str, float] = field(default_factory=dict)
+    # Where errors are measured: the ops that cause most of them, in words.
+    sources: str = ""

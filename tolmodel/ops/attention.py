@@ -13,6 +13,8 @@ from tolmodel.describe.inputs import Distribution, Given
 from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, check_precision
 from tolmodel.describe.problem import Problem
 from tolmodel.model.analysis import Alternative
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.layers import of_attention
 from tolmodel.model.layers.attention import Queries, attend, splits_into_tf32
 from tolmodel.model.layers.outputs import Piece
 from tolmodel.model.layers.queries import drawn_queries, row_lengths
@@ -74,6 +76,12 @@ class Attention(Layer):
 
     def rows(self, problem: Problem) -> int:
         return max(problem.numel // problem["head_dim"], 1)
+
+    def estimate(self, problem: Problem) -> Estimate:
+        return of_attention(problem)
+
+    def variations(self, problem: Problem) -> list[dict[str, Any]]:
+        return [*super().variations(problem), {"style": "math"}, {"causal": not problem["causal"]}]
 
     def pieces(self, problem: Problem) -> Iterator[Piece]:
         if sources := [x for x in problem.inputs if isinstance(x, Distribution)]:

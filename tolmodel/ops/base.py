@@ -21,10 +21,11 @@ from tolmodel.describe.kernel import (
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
 from tolmodel.errors import suggestion
-from tolmodel.formats import Format
+from tolmodel.formats import Format, fp32
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import ScenarioMixture
+from tolmodel.model.estimates.arithmetic import Estimate
 from tolmodel.platforms import libraries
 
 COMMON_ARGUMENTS: dict[str, Parser] = {
@@ -105,6 +106,23 @@ class Op(ABC):
     @abstractmethod
     def analyse(self, problem: Problem) -> Analysis: ...
 
+    def estimate(self, problem: Problem) -> Estimate | None:
+        """Plain arithmetic that shares nothing with `analyse`. None where errors are measured."""
+        return None
+
+    def variations(self, problem: Problem) -> list[dict[str, Any]]:
+        """Other answers to what a description assumes, for a reviewer to compare."""
+        kernel = problem.kernel
+        options: list[dict[str, Any]] = [
+            self.both(problem, order="sequential" if kernel.order == "tree" else "tree"),
+            {"accum_dtype": fp32 if kernel.accum_dtype == problem.dtype else problem.dtype},
+            {"hardware": "any" if kernel.hardware == "cpu" else "cpu"},
+            {"input_precision": "ieee" if kernel.input_precision else "tf32"},
+            {"reference": "kernel" if problem.reference.kind == "exact" else "exact"},
+            {"rounding": "truncate" if kernel.rounding == "nearest" else "nearest"},
+        ]
+        return [one for one in options if one.keys() <= self.arguments.keys()]
+
     def terms(self, problem: Problem) -> int:
         """The most terms that one result adds; 0 where it is no sum or mean."""
         return 0
@@ -127,6 +145,17 @@ class Op(ABC):
     def remedy(self, problem: Problem, atol: float, rtol: float) -> str | None:
         """A change to the test under which a flaky pair could stay."""
         return None
+
+    def sharper(self, problem: Problem) -> str:
+        """What to change in a test whose band is too wide to see a plain fault."""
+        if problem.reference.kind == "unquantized":
+            return "Give both sides the same rounded inputs, or hold the result to a limit on NMSE."
+        if problem.numel < 100:
+            return "Compare more elements, or use inputs whose results are well above atol."
+        return (
+            "Test with a wider accumulator or output format, fewer terms, or inputs whose results "
+            "are well above atol; or use tolmodel.check, which gives each element its own band."
+        )
 
     def setting(self, problem: Problem) -> str | None:
         """The test in words, where its sizes, inputs and reference do not say it."""

@@ -13,8 +13,9 @@ from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.kernel import any_rounding
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, Rounding, fp32
-from tolmodel.model.analysis import Analysis, Step
-from tolmodel.model.errors.distributions import SampledErrors
+from tolmodel.model.analysis import Analysis, ErrorDistribution, Step
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.casts import of_cast
 from tolmodel.model.fit import comparison_margin, rounded_up
 from tolmodel.model.output_faults import output_faults
 from tolmodel.model.stochastic.casting import (
@@ -23,6 +24,7 @@ from tolmodel.model.stochastic.casting import (
     CastErrors,
     overflow_limit,
 )
+from tolmodel.model.stochastic.faults import cast_with_few_bits
 from tolmodel.model.stochastic.grid_positions import Cells, place
 from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 
@@ -109,13 +111,18 @@ class Cast(RoundingOp):
     def atol_alone(self, problem: Problem, atol: float, rtol: float) -> float | None:
         return None if problem.inputs else atol
 
+    def estimate(self, problem: Problem) -> Estimate:
+        nearest = problem.kernel.rounding == "nearest" and _reference_rounding(problem) is None
+        return of_cast(problem, whole_step=not nearest)
+
     def analyse(self, problem: Problem) -> Analysis:
         fmt, rounding, other = problem.dtype, problem.kernel.rounding, _reference_rounding(problem)
         limit = min(overflow_limit(fmt, mode) for mode in (rounding, other or rounding))
         cells = place(source(problem), fmt, limit, problem.element_rate, _PIECES)
-        dist = CastErrors(cells, rounding, other, dict(problem.parameters).get("random_bits"))
+        bits = dict(problem.parameters).get("random_bits")
+        dist = CastErrors(cells, rounding, other, bits)
         atol, rtol, steps = _worst_case(fmt, rounding, other)
-        faults = partial(_faults, cells, fmt, rounding, other)
+        faults = partial(_faults, cells, fmt, rounding, other, bits)
         if problem.inputs:
             integral = Step(
                 "Add up the chance of leaving the band, over the inputs' cells",
@@ -175,12 +182,15 @@ def _worst_case(
 
 
 def _faults(
-    cells: Cells, fmt: Format, rounding: Rounding, other: Rounding | None
-) -> dict[str, SampledErrors]:
+    cells: Cells, fmt: Format, rounding: Rounding, other: Rounding | None, bits: int | None
+) -> Mapping[str, ErrorDistribution]:
     rng = np.random.default_rng(0)
     x = cells.sample(FAULT_SAMPLES, rng)
-    faults = output_faults(x, x if other is None else fmt.round(x, other, rng), fmt, rounding)
-    # Truncation is floor itself on positive values, and within the same step on the others.
-    return {
-        name: dist for name, dist in faults.items() if (name, rounding) != ("truncation", "floor")
-    }
+    expected = x if other is None else fmt.round(x, other, rng)
+    faults: dict[str, ErrorDistribution] = {**output_faults(x, expected, fmt, rounding)}
+    if rounding == "floor":
+        # Truncation is floor itself on positive values, and within the same step on the others.
+        del faults["truncation"]
+    if rounding == "stochastic" and bits != 1:
+        faults["few_random_bits"] = cast_with_few_bits(x, expected, fmt, bits)
+    return faults

@@ -16,5 +16,11 @@ class Function(Op):
     def describe(self, stated: dict[str, Any]) -> Problem:
         raise TypeError("a function is described by tracing it: call recommend_for")
 
+    def sharper(self, problem: Problem) -> str:
+        return (
+            "Use tolmodel.check, which gives each element its own band; for a whole model, "
+            "tolmodel.locate."
+        )
+
     def analyse(self, problem: Problem) -> Analysis:
         raise TypeError("a function is analysed by tracing it: call recommend_for")

@@ -10,6 +10,8 @@ from tolmodel.describe.inputs import Distribution, Given, normal
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, fp32
 from tolmodel.model.analysis import Alternative
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.layers import of_norm
 from tolmodel.model.layers.norms import Affine, Norm, drawn_affine, normalise
 from tolmodel.model.layers.outputs import Piece, runs
 from tolmodel.ops.base import register
@@ -54,6 +56,9 @@ class RmsNorm(RowLayer):
             sizes["variance"] = stated.get("variance", "two_pass")
         counted = {"numel": math.prod(first.shape)} if isinstance(first, Given) else {}
         return self.problem(stated, dtypes, inputs, sizes, **counted)
+
+    def estimate(self, problem: Problem) -> Estimate:
+        return of_norm(problem, centred=self.centred)
 
     def pieces(self, problem: Problem) -> Iterator[Piece]:
         one_pass = self.centred and problem["variance"] == "one_pass"

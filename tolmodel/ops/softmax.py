@@ -12,6 +12,8 @@ from tolmodel.describe.inputs import Given
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import bf16, fp16
 from tolmodel.model.analysis import Alternative
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.layers import of_softmax
 from tolmodel.model.layers import softmax
 from tolmodel.model.layers.outputs import Piece, runs
 from tolmodel.model.layers.rows import Rows
@@ -34,6 +36,9 @@ class Softmax(RowLayer):
 
     def results(self, given: Given, n: int) -> int:
         return math.prod(given.shape)
+
+    def estimate(self, problem: Problem) -> Estimate:
+        return of_softmax(problem, logarithm=not self.irrational)
 
     def pieces(self, problem: Problem) -> Iterator[Piece]:
         for rows in self.read_rows(problem, masks=True):

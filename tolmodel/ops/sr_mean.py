@@ -15,6 +15,8 @@ from tolmodel.errors import NoUsefulTolerance, usual_errstate
 from tolmodel.formats import Array, fp32, fp64
 from tolmodel.model.allowances import DRAWS_INTEGRAL
 from tolmodel.model.analysis import Alternative, Analysis, Step
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.casts import of_draw_mean
 from tolmodel.model.fit import (
     Fit,
     comparison_margin,
@@ -73,12 +75,22 @@ class SrMean(RoundingOp):
         normal = max(fmt.smallest_normal for fmt in (problem.dtype, *formats))
         return None if problem.inputs else round_up(atol + rtol * normal)
 
+    def sharper(self, problem: Problem) -> str:
+        return "Take more draws, and add them pairwise in float32."
+
     def remedy(self, problem: Problem, atol: float, rtol: float) -> str | None:
         test = {name: value for name, value in problem.stated.items() if name not in ("op", "n")}
         try:
             return f"take n={draws_needed(**test, atol=atol, rtol=rtol):,} draws"
         except ValueError:  # No number of draws is enough.
             return None
+
+    def estimate(self, problem: Problem) -> Estimate:
+        return of_draw_mean(problem)
+
+    def variations(self, problem: Problem) -> list[dict[str, Any]]:
+        order = "sequential" if problem.kernel.order == "tree" else "tree"
+        return [{"n": 4 * problem["n"]}, {"order": order}, {"random_bits": 4}]
 
     def analyse(self, problem: Problem) -> Analysis:
         dist = mean_of_draws(problem, _cells(problem))

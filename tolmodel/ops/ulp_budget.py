@@ -11,6 +11,8 @@ from tolmodel.describe.problem import Problem
 from tolmodel.formats import ulp
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.distributions import SampledErrors
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.casts import of_budget
 from tolmodel.model.output_faults import output_faults
 from tolmodel.ops.base import COMMON_ARGUMENTS, ROUNDED_TO, Op, register
 
@@ -46,8 +48,14 @@ class UlpBudget(Op):
         """The budget is of steps at the larger of scale and |expected|: a maximum already."""
         return atol
 
+    def sharper(self, problem: Problem) -> str:
+        return "State fewer ulps, or a scale nearer that of the results."
+
     def setting(self, problem: Problem) -> str:
         return f"{problem.dtype} results within {problem['ulps']:g} ULP"
+
+    def estimate(self, problem: Problem) -> Estimate:
+        return of_budget(problem.dtype, problem["ulps"], problem["scale"])
 
     def analyse(self, problem: Problem) -> Analysis:
         fmt, ulps, scale = problem.dtype, problem["ulps"], problem["scale"]

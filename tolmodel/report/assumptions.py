@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from tolmodel import ops
-from tolmodel.describe.inputs import Constant
+from tolmodel.describe.inputs import Constant, Given
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.formats.format import ROUNDING_WORDS
 from tolmodel.model.analysis import Analysis
 from tolmodel.report.code import keywords
 
+_NAMED_TENSORS = 6
 _ORDERS = {
     "any": "terms are added in any order that does not look at the values",
     "sequential": "terms are added one after another",
@@ -52,7 +53,9 @@ def setting(problem: Problem) -> str:
 
 def inputs(problem: Problem) -> str:
     if problem.has_tensors:
-        return "the test's own tensors"
+        given = [repr(x).strip("<>") for x in problem.inputs if isinstance(x, Given)]
+        more = f" and {len(given) - _NAMED_TENSORS} more" * (len(given) > _NAMED_TENSORS)
+        return f"the test's own tensors ({', '.join(given[:_NAMED_TENSORS])}{more})"
     return (
         " and ".join(dict.fromkeys(map(repr, problem.inputs))) + " inputs"
         if problem.inputs

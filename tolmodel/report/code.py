@@ -9,9 +9,8 @@ from tolmodel._version import __version__
 from tolmodel.describe.inputs import Distribution, Given
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import bf16
+from tolmodel.formats import bf16, fp32, fp64
 from tolmodel.model.analysis import Alternative
-from tolmodel.model.fit import compared_in
 from tolmodel.ops.base import COMMON_ARGUMENTS
 from tolmodel.report.layout import Section, pair
 
@@ -69,16 +68,19 @@ def _literal(value: Any, argument: str) -> str:
 
 
 def assertion(problem: Problem, atol: float, rtol: float) -> str:
-    """torch wants equal dtypes and refuses fp8, so both sides are widened, never narrowed."""
-    shared, why, widen = compared_in(problem), "", ""
-    if shared is None:
-        why, widen = (
-            "# Widen actual: casting expected down adds a rounding, and flakes.\n",
-            ".double()",
-        )
-    elif shared.precision < bf16.precision:
-        why, widen = (
-            f"# Widen both: torch does not compare {shared} with a tolerance.\n",
-            ".float()",
-        )
+    """In the test's own library. Sides of unlike formats are widened, never narrowed."""
+    out, expected = problem.kernel.out_dtype, problem.reference.format
+    if expected is None:
+        expected = fp32 if ops.of(problem).rounds_input else fp64
+    why, narrower = "", "actual" if expected.holds(out) else "expected"
+    if expected != out:
+        why = f"# Widen {narrower}: casting the other side down adds a rounding, and flakes.\n"
+    if problem.kernel.library in ("jax", "numpy"):
+        # numpy would do the comparison's own arithmetic in the narrow format, or refuse it.
+        side = "{}" if out == expected and out.holds(fp32) else "np.asarray({}, np.float64)"
+        sides = ", ".join(map(side.format, ("actual", "expected")))
+        return f"{why}np.testing.assert_allclose({sides}, {pair(atol, rtol)})"
+    widen = ".double()" * bool(why)
+    if not why and out.precision < bf16.precision:
+        why, widen = f"# Widen both: torch does not compare {out} with a tolerance.\n", ".float()"
     return f"{why}torch.testing.assert_close(actual{widen}, expected{widen}, {pair(atol, rtol)})"

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tolmodel.errors import usual_errstate
-from tolmodel.model.analysis import Analysis, ErrorDistribution
+from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution
 from tolmodel.model.errors.distributions import ScenarioMixture
-from tolmodel.report.layout import Section, share
+from tolmodel.model.stochastic.faults import FewBits
+from tolmodel.report.layout import Section, percent, share
 
 # A fault counts as caught when at least this share of runs fails.
 CAUGHT = 0.99
@@ -21,6 +22,7 @@ _MEANINGS = {
     "narrow_accumulator": "an accumulator narrower than described",
     "truncation": "truncation in place of rounding",
     "nearest": "round-to-nearest in place of stochastic rounding",
+    "few_random_bits": "stochastic rounding with too few random bits",
     "unchanged": "an output left as it was before the op",
     "constant": "the same value everywhere",
     "shuffled_scales": "scales read from the wrong blocks",
@@ -55,13 +57,47 @@ class Judged:
         return tuple(name for name in self.catch_rates if name not in self.caught)
 
 
-def section(rates: Mapping[str, float]) -> Section:
+def section(rates: Mapping[str, float], bits: int = 0, *, folded: bool = False) -> Section:
     entries = []
     for fault, rate in sorted(rates.items(), key=lambda item: item[1] < CAUGHT):
         sometimes = f" (fails only {share(rate)} of runs)" * (rate > 1 - CAUGHT)
         verdict = "caught" if rate >= CAUGHT else f"missed{sometimes}"
-        entries.append((fault, f"{verdict}: {_MEANINGS.get(fault, fault.replace('_', ' '))}"))
-    return Section(f"Faults (caught: fails at least {CAUGHT:.0%} of runs)", entries)
+        entries.append((fault, f"{verdict}: {meaning(fault, bits)}"))
+    return Section(f"Faults (caught: fails at least {CAUGHT:.0%} of runs)", entries, folded=folded)
+
+
+def meaning(fault: str, bits: int = 0) -> str:
+    """`bits` is the most random bits that are caught as too few."""
+    if fault == "few_random_bits" and bits:
+        return f"stochastic rounding with up to {bits} random bit{'s' * (bits > 1)}"
+    return _MEANINGS.get(fault, fault.replace("_", " "))
+
+
+def short_name(fault: str, bits: int = 0) -> str:
+    """Its name, with its size where that is not plain."""
+    size = {"gain": f"{GAIN - 1:.0%}", "few_random_bits": bits and f"up to {bits} bits"}.get(fault)
+    return f"{fault} ({size})" if size else fault
+
+
+@usual_errstate()
+def bits_caught(
+    faults: Mapping[str, ErrorDistribution], numel: int, atol: float, rtol: float
+) -> int:
+    """The most random bits that the pair rejects as too few."""
+    few, bits = faults.get("few_random_bits"), 0
+    while (
+        isinstance(few, FewBits)
+        and bits + 1 < few.described
+        and any_of(few.with_bits(bits + 1).failure_rate(atol, rtol), numel) >= CAUGHT
+    ):
+        bits += 1
+    return bits
+
+
+def gain_sentence(gain: float) -> str:
+    if math.isinf(gain):
+        return "No gain is sure to fail: too many results are near zero"
+    return f"The smallest gain (relative error on every element) that fails is {percent(gain)}"
 
 
 def zeros_pass(analysis: Analysis, numel: int, atol: float, rtol: float) -> bool:

@@ -1,17 +1,17 @@
-"""A pair's justification, from the very steps that computed it, at each length."""
+"""A pair's whole justification, from the very steps that computed it."""
 
 import math
-import textwrap
+from dataclasses import replace
 from typing import Any
 
 from tolmodel._version import __version__
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.fit import comparison_margin, round_up, rtol_floor
-from tolmodel.report import code, faults
-from tolmodel.report.assumptions import assumptions, inputs, setting
+from tolmodel.report import code, faults, summary
+from tolmodel.report.assumptions import assumptions
 from tolmodel.report.defaults import library_defaults
 from tolmodel.report.judgement import Audit, judge
-from tolmodel.report.layout import Page, Section, finite, one_line, pair
+from tolmodel.report.layout import Page, Section, finite, pair
 from tolmodel.report.solution import Solution
 
 _BASES = {
@@ -20,16 +20,11 @@ _BASES = {
     "simulated": "sampled roundings, with an assumed tail beyond the samples",
     "stated": "the budget is the caller's own, and nothing here derives it",
 }
-# The assumptions that a paragraph has room for.
-_KERNEL = ("accum_dtype=", "order=", "reduce_dtype=", "input_precision=", "out_dtype=", "rounding=")
 
 
 def page(tol: Solution) -> Page:
-    problem = tol.problem
-    lead = [
-        f"For {setting(problem)}.",
-        f"{_promise(tol)}.",
-    ]
+    """Everything. What the short text leaves out is folded."""
+    problem, brief = tol.problem, summary.page(tol)
     figures = [(name, f"{value:.7g}") for name, value in tol.analysis.figures.items()]
     changes = [
         (code.keywords(other.arguments), f"{other.when}: {pair(atol, rtol)}{_gain(ratio)}")
@@ -39,51 +34,18 @@ def page(tol: Solution) -> Page:
         (library, f"{pair(audit.atol, audit.rtol)}: {audit.summary()}")
         for library, audit in _libraries(tol).items()
     ]
-    return Page(
-        pair(*tol),
-        lead,
-        [
-            Section("Warnings", [("", warning) for warning in tol.warnings]),
-            Section("What each number does", _roles(tol)),
-            Section("The assertion", code=code.assertion(problem, *tol)),
-            Section("Assumptions", assumptions(problem, tol.analysis)),
-            code.caveats("The pair does not hold where", tol._caveats),
-            Section("Steps", [(step.title, step.formula) for step in tol.steps], numbered=True),
-            Section("Figures", figures),
-            faults.section(tol.catch_rates),
-            Section("What stating more would change", changes),
-            Section("The libraries' default pairs, on this test", libraries),
-            Section("To reproduce", code=f"{code.call(problem)}  # {code.VERSION}"),
-        ],
-    )
-
-
-def paragraph(tol: Solution) -> str:
-    problem = tol.problem
-    roles = dict(_roles(tol))
-    kernel = [label for label, _ in assumptions(problem, tol.analysis) if label.startswith(_KERNEL)]
-    sentences = [
-        f"{pair(*tol)} for {setting(problem)}",
-        kernel and f"It assumes {', '.join(kernel)}",
-        f"{_promise(tol)} (basis: {tol.basis})",
-        f"rtol {roles['rtol']}; atol {roles['atol']}",
-        roles.get("crossover"),
-        tol.caught and f"Catches {', '.join(tol.caught)}",
-        tol.missed and f"Misses {', '.join(tol.missed)}",
-        *(f"Warning: {warning.rstrip('.')}" for warning in tol.warnings),
+    details = [
+        Section("What each number does", _roles(tol)),
+        Section("All assumptions", assumptions(problem, tol.analysis)),
+        code.caveats("The pair does not hold where", tol._caveats),
+        Section("The solver's steps", [(x.title, x.formula) for x in tol.steps], numbered=True),
+        Section("Figures", figures),
+        faults.section(tol.catch_rates, summary.bits_caught(tol)),
+        Section("What stating more would change", changes),
+        Section("The libraries' default pairs, on this test", libraries),
     ]
-    text = one_line(" ".join(f"{sentence}." for sentence in sentences if sentence))
-    # Nothing may end or bend the docstring that this is pasted into, and the call stays whole.
-    text = text.replace("\\", "/").replace('"', "'").replace("'''", "'")
-    wrapped = textwrap.fill(text, 88, break_long_words=False, break_on_hyphens=False)
-    return f"{wrapped}\nFrom {code.call(problem)} in {code.VERSION}"
-
-
-def comment(tol: Solution) -> str:
-    problem = tol.problem
-    claim = f"flakes in at most {tol.flake_rate:g} of runs on {inputs(problem)}"
-    claim = "a stated budget" if tol.basis == "stated" else claim
-    return one_line(f"# {pair(*tol)}: {claim}; from {code.call(problem)} in {code.VERSION}")
+    *first, call = brief.sections
+    return replace(brief, sections=[*first, *(replace(x, folded=True) for x in details), call])
 
 
 def record(tol: Solution) -> dict[str, Any]:
@@ -100,6 +62,8 @@ def record(tol: Solution) -> dict[str, Any]:
         "caught": list(tol.caught),
         "missed": list(tol.missed),
         "catch_rates": dict(tol.catch_rates),
+        "smallest_gain": finite(tol.smallest_gain),
+        "estimate": [{**vars(line), "value": finite(line.value)} for line in tol.estimate],
         "warnings": list(tol.warnings),
         "assumptions": [": ".join(filter(None, x)) for x in assumptions(problem, tol.analysis)],
         "steps": [{"title": step.title, "formula": step.formula} for step in tol.steps],
@@ -122,17 +86,6 @@ def record(tol: Solution) -> dict[str, Any]:
         "call": code.call(problem),
         "version": __version__,
     }
-
-
-def _promise(tol: Solution) -> str:
-    if tol.basis == "stated":
-        return "A kernel that keeps within the stated budget passes"
-    numel, runs = tol.problem.numel, 1 / tol.flake_rate
-    odds = f"{runs:,.0f}" if 100 <= runs < 1e10 else f"{runs:.3g}"
-    return (
-        f"A correct kernel fails at most 1 run in {odds} (flake rate {tol.flake_rate:g}), "
-        f"comparing {numel:,} element{'s' * (numel != 1)}"
-    )
 
 
 def _roles(tol: Solution) -> list[tuple[str, str]]:

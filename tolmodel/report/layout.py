@@ -3,6 +3,7 @@
 import html
 import math
 import re
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +15,16 @@ _CODE = "white-space:pre-wrap;margin:.3em 1.1em"
 
 @dataclass(frozen=True)
 class Section:
-    """Entries of a label and a sentence; either may be empty. `numbered` suits a derivation."""
+    """Entries of a label and a sentence; either may be empty. `numbered` suits a derivation.
+
+    Markdown and HTML show a `folded` section only when it is opened.
+    """
 
     title: str
     entries: Sequence[tuple[str, str]] = ()
     code: str = ""
     numbered: bool = False
+    folded: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,49 +35,58 @@ class Page:
     lead: Sequence[str]
     sections: Sequence[Section]
 
-    def text(self) -> str:
-        lines = [self.headline, *self.lead]
+    def text(self, width: int | None = None) -> str:
+        """With a `width`, sentences are wrapped to it. Code never is."""
+
+        def filled(start: str, sentence: str) -> list[str]:
+            return wrapped(sentence, width, start) if width else [start + sentence]
+
+        lines = [line for x in (self.headline, *self.lead) for line in filled("", x)]
         for section in self._filled:
             lines += ["", section.title]
-            width = max((len(label) for label, _ in section.entries if len(label) < 28), default=0)
+            lines += [f"  {line}" for line in section.code.splitlines()]
+            pad = max((len(label) for label, _ in section.entries if len(label) < 28), default=0)
             for number, (label, sentence) in enumerate(section.entries, 1):
                 if section.numbered:
-                    lines += [f"{number:3}. {label}", f"       {sentence}"]
+                    lines += [f"{number:3}. {label}", *filled(" " * 7, sentence)]
                 else:
-                    lines.append(f"  {label:{width}}  {sentence}" if label else f"  - {sentence}")
-            lines += [f"  {line}" for line in section.code.splitlines()]
+                    lines += filled(f"  {label:{pad}}  " if label else "  - ", sentence)
         return "\n".join(line.rstrip() for line in lines)
 
     def markdown(self) -> str:
         blocks = [f"**{_escaped(self.headline)}**", _escaped(" ".join(self.lead))]
         for section in self._filled:
-            blocks.append(f"**{_escaped(section.title)}**")
-            lines = []
+            lines, body = [], []
+            if section.code:
+                fence = _fence(section.code, 3)
+                body.append(f"{fence}python\n{section.code}\n{fence}")
             for number, (label, sentence) in enumerate(section.entries, 1):
                 if section.numbered:
                     lines.append(f"{number}. {_escaped(label)}: {_span(sentence)}")
                 else:
                     lines.append(f"- {_span(label) + ' ' if label else ''}{_escaped(sentence)}")
-            blocks.append("\n".join(lines))
-            if section.code:
-                fence = _fence(section.code, 3)
-                blocks.append(f"{fence}python\n{section.code}\n{fence}")
+            body.append("\n".join(lines))
+            if section.folded:
+                blocks += [f"<details>{_tag('summary', section.title)}", *body, "</details>"]
+            else:
+                blocks += [f"**{_escaped(section.title)}**", *body]
         return "\n\n".join(filter(None, blocks))
 
     def html(self) -> str:
         """It sets no colours, so it follows a notebook's light or dark theme."""
         parts = [_tag("b", self.headline), *(_tag("div", sentence) for sentence in self.lead)]
         for section in self._filled:
-            # The derivation is the longest part, so it starts folded.
-            parts.append(f"<details{'' if section.numbered else ' open'} style='margin-top:.6em'>")
+            folded = section.numbered or section.folded
+            parts.append(f"<details{'' if folded else ' open'} style='margin-top:.6em'>")
             parts.append(f"<summary>{_tag('b', section.title)}</summary>")
+            parts.append(section.code and _tag("pre", section.code, _CODE))
             if section.numbered:
                 items = (f"{html.escape(a)}<br>{_tag('code', b)}" for a, b in section.entries)
                 parts.append(f"<ol>{''.join(f'<li>{item}</li>' for item in items)}</ol>")
             elif section.entries:
                 rows = "".join(_row(label, sentence) for label, sentence in section.entries)
                 parts.append(f"<div style='{_GRID}'>{rows}</div>")
-            parts.append(f"{section.code and _tag('pre', section.code, _CODE)}</details>")
+            parts.append("</details>")
         # Without these classes, Jupyter and Sphinx would typeset text between two dollar signs.
         return f"<div class='tex2jax_ignore mathjax_ignore'>{''.join(parts)}</div>"
 
@@ -109,6 +123,25 @@ def share(chance: float) -> str:
     if 0 < chance < 1e-3:
         return f"{chance:.2g}" if chance > 1e-30 else "under 1e-30"
     return "over 99.9%" if 0.999 < chance < 1 else f"{100 * chance:.3g}%"
+
+
+def percent(gain: float) -> str:
+    """A relative error: in percent where that reads well."""
+    if math.isinf(gain):
+        return "none"
+    return f"{100 * gain:.3g}%" if 1e-3 <= gain < 10 else f"{gain:.3g}"
+
+
+def wrapped(text: str, width: int, start: str = "", indent: str | None = None) -> list[str]:
+    """Lines that never split a word. Later ones line up under the first, unless told how."""
+    return textwrap.wrap(
+        text,
+        width,
+        initial_indent=start,
+        subsequent_indent=" " * min(len(start), 32) if indent is None else indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    ) or [start]
 
 
 def pair(atol: float, rtol: float) -> str:

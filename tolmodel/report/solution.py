@@ -10,8 +10,13 @@ from tolmodel import _issued, ops
 from tolmodel.describe.problem import Problem
 from tolmodel.errors import NoUsefulTolerance, usual_errstate
 from tolmodel.model.analysis import Alternative, Analysis, Basis, ErrorDistribution, Step
+from tolmodel.model.errors.distributions import ScenarioMixture
+from tolmodel.model.estimates.arithmetic import Estimate, Line, of_nothing
+from tolmodel.model.estimates.measured import of_deviations
 from tolmodel.model.fit import Fit
-from tolmodel.report import faults, migration
+from tolmodel.ops.base import NOTHING_TO_COMPARE
+from tolmodel.report import faults, gain, migration
+from tolmodel.report.layout import percent
 
 
 class Pair:
@@ -70,15 +75,51 @@ class Solution(Pair, faults.Judged):
     @usual_errstate()
     def warnings(self) -> tuple[str, ...]:
         """Why the test around this pair is weak, and what to change."""
-        numel = self.problem.numel
-        if not numel or not faults.zeros_pass(self.analysis, numel, *self):
-            return self.analysis.warnings
-        return (
-            *self.analysis.warnings,
-            "an all-zero output would pass: the band is as large as the result itself. "
-            "Test with a wider accumulator or output format, fewer terms, or inputs whose results "
-            "are well above atol.",
-        )
+        problem, analysis = self.problem, self.analysis
+        if not problem.numel:
+            return analysis.warnings
+        if faults.zeros_pass(analysis, problem.numel, *self):
+            weak = "an all-zero output would pass: the band is as large as the result itself."
+        elif (
+            gain.may_miss_plain_gain(problem, analysis, *self)
+            and self.smallest_gain > gain.PLAIN_GAIN
+        ):
+            weak = (
+                f"an output {gain.PLAIN_GAIN:.0%} too large would pass: the smallest gain that "
+                f"fails is {percent(self.smallest_gain)}."
+            )
+        else:
+            return analysis.warnings
+        return (*analysis.warnings, f"{weak} {ops.of(problem).sharper(problem)}")
+
+    @cached_property
+    def smallest_gain(self) -> float:
+        """The least relative error, on every element alike, that fails 99% of runs; inf if none."""
+        return self._smallest_gain(*self)
+
+    @usual_errstate()
+    def _smallest_gain(self, atol: float, rtol: float) -> float:
+        return gain.smallest_gain(self.problem, self.analysis, self._faults, atol, rtol)
+
+    @property
+    def estimate(self) -> tuple[Line, ...]:
+        """Arithmetic for a reviewer, which ends near the pair: lines of name, formula and value.
+
+        A formula is Python over numbers, earlier names, `min`, `max`, `abs` and the names of
+        `math`.
+        """
+        return tuple(self._estimate.lines)
+
+    @cached_property
+    @usual_errstate()
+    def _estimate(self) -> Estimate:
+        problem, dist = self.problem, self.analysis.distribution
+        if self.analysis.steps == NOTHING_TO_COMPARE.steps:
+            return of_nothing()
+        if found := ops.of(problem).estimate(problem):
+            return found
+        assert isinstance(dist, ScenarioMixture)
+        return of_deviations(problem, dist, self.analysis.sources)
 
     @property
     def catch_rates(self) -> dict[str, float]:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tolmodel.describe import values
-from tolmodel.report import justification, rules, stored
+from tolmodel.report import justification, rules, stored, summary
 from tolmodel.report.judgement import Audit, judge
 from tolmodel.report.layout import Page, Paged, pair
 from tolmodel.report.solution import Solution
@@ -65,23 +65,32 @@ class Tolerance(Solution, Paged):
         # isclose scales by the larger of the two sides, which only widens the band.
         return {"rel_tol": self._larger_of.rtol, "abs_tol": self._larger_of.atol}
 
+    def for_check_close(self, size: int) -> dict[str, float]:
+        """Keywords for JAX's `check_close`, which multiplies both by the array's `size`."""
+        count = values.size(size, "size")
+        return {"atol": self.atol / count, "rtol": self.rtol / count}
+
+    def explain(self, full: bool = False) -> str:
+        """The answer, the assertion and the arithmetic, on one screen. With `full`, everything."""
+        return super().explain() if full else summary.screen(self)
+
     def _page(self) -> Page:
         return justification.page(self)
 
     def markdown(self) -> str:
-        """The justification as a review comment."""
+        """The justification as a review comment, with the details folded."""
         return self._page().markdown()
 
     def docstring(self) -> str:
-        """The justification as a paragraph."""
-        return justification.paragraph(self)
+        """The justification with its arithmetic, in 88 columns."""
+        return summary.docstring(self)
 
     def comment(self) -> str:
-        """The justification as one line of Python comment."""
-        return justification.comment(self)
+        """The justification as a few lines of Python comment."""
+        return summary.comment(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything in `explain()`, ready for JSON."""
+        """Everything in `explain(full=True)`, ready for JSON."""
         return justification.record(self)
 
     def __eq__(self, other: object) -> bool:

@@ -166,6 +166,7 @@ def _analyse(
         tuple(steps),
         partial(output_faults, some, expected, out, weight=weight, casts=not out.holds(fp32)),
         assumptions=_assumptions(problem, one),
+        sources=_ranking(one).partition("; under")[0],
         warnings=_warnings(
             one, simulation, excess * (excess > _usual_error(problem, one, magnitude)), magnitude
         ),

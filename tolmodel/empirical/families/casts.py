@@ -100,6 +100,10 @@ class Cast(Family):
         )
 
     def fault(self, name: str) -> Runner | None:
+        if name == "few_random_bits":
+            parameters = tuple({**dict(self.problem.parameters), "random_bits": 1}.items())
+            faulty = replace(self.problem, parameters=parameters)
+            return type(self)(faulty, self.device, self.resources).kernels()[0]
         return {
             "zeros": self._emulated("nearest", gain=0),
             "gain": self._emulated(self.kernel.rounding, GAIN),
@@ -188,7 +192,9 @@ class SrMean(Cast):
         return replace(self._means("the caller's cast", draws)[0], emulated=False)
 
     def fault(self, name: str) -> Runner | None:
-        if name in ("gain", "dropped_term", "narrow_accumulator"):
+        if name == "few_random_bits":
+            return super().fault(name)
+        if name in ("gain", "narrow_accumulator"):
             faulty = self._mean.fault(name)
             return faulty and self._after_draws(name, self._draws, faulty)
         if (single := super().fault(name)) is None:

@@ -66,6 +66,10 @@ class Estimate:
         return self
 
 
+def of_nothing() -> Estimate:
+    return Estimate([Line(name, "0", 0.0, "nothing is computed") for name in ("atol", "rtol")])
+
+
 def number(x: float) -> str:
     """Three digits; a small power of two as such."""
     mantissa, exponent = math.frexp(x)

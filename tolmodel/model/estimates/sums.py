@@ -24,8 +24,8 @@ from tolmodel.model.sums.summation_trees import Level, Plan
 
 # The mean of an ULP over a binade, as a share of its largest: 1 / (2 ln 2).
 _MEAN = f"{1 / (2 * math.log(2)):.2f}"
-# A source under this share of the largest is left out, and so are all but the largest few.
-_MINOR, _MOST_SOURCES = 1 / 5, 3
+# A source under this share of the largest is left out.
+_MINOR = 1 / 5
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,9 @@ def of_sum(problem: Problem, sides: Sequence[Side], n: int) -> Estimate:
 
 
 def write(
-    sheet: Estimate, problem: Problem, sources: Sequence[Source], one_signed: bool
+    sheet: Estimate, problem: Problem, sources: Sequence[Source], one_signed: bool, most: int = 3
 ) -> tuple[list[str], list[str]]:
-    """Add a line for each source that matters, and give their parts of atol / size and of rtol."""
+    """Add a line for the `most` largest sources, and give their parts of atol / size and of rtol."""
     merged = [
         # Two sides that err alike do so independently.
         replace(source, scale=f"{source.scale} * sqrt(2)", why=f"{source.why}, on both sides")
@@ -106,9 +106,7 @@ def write(
     ]
     merged.sort(key=lambda source: -_weight(sheet, source, one_signed))
     least = _MINOR * max((_weight(sheet, source, one_signed) for source in merged), default=0)
-    kept = [
-        source for source in merged[:_MOST_SOURCES] if _weight(sheet, source, one_signed) > least
-    ]
+    kept = [source for source in merged[:most] if _weight(sheet, source, one_signed) > least]
     names = []
     for source in kept:
         names.append(source.name + str(len(names) + 1) * (source.name in names))

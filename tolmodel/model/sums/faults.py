@@ -52,8 +52,9 @@ def fault_distributions(problem: Problem, sums: Sums, side: Side) -> dict[str, S
     dists = {
         "zeros": dist(-value, None),
         "gain": dist(own + (GAIN - 1) * value, correct.cast),
-        "dropped_term": dist(own - sums.one_term / side.divisor, correct.cast),
     }
+    if sums.n > 1 or side.any_length:
+        dists["dropped_term"] = dist(own - sums.one_term / side.divisor, correct.cast)
     narrow = kernel.narrow_accumulator(side.dtypes[0])
     if sums.n > 2 and narrow.accum_dtype.precision < kernel.accum_dtype.precision:
         faulty = outcome(sums, replace(side, kernel=narrow, thread_partials=False))

@@ -1,0 +1,100 @@
+"""The estimates for roundings of given values: one cast, the mean of many, and scaled codes."""
+
+import math
+
+from tolmodel.describe.problem import Problem
+from tolmodel.formats import Format, fp32, ulp
+from tolmodel.formats.scaled import Scaled
+from tolmodel.model.estimates.arithmetic import Estimate, half_ulp, moments, number
+from tolmodel.model.estimates.sums import Terms, of_side, write
+from tolmodel.model.fit import rtol_floor
+from tolmodel.model.stochastic.draw_mean import averaging_kernels
+from tolmodel.model.sums.comparison import Side
+
+
+def _with_ulp(fmt: Format) -> Estimate:
+    sheet = Estimate()
+    sheet.add("ulp", number(fmt.eps), f"the spacing of {fmt}, relative to the value, at most")
+    return sheet
+
+
+def of_cast(problem: Problem, whole_step: bool) -> Estimate:
+    """A rounding errs by half a step or by a whole one, and nothing else errs."""
+    sheet, share = _with_ulp(problem.dtype), "" if whole_step else " / 2"
+    sheet.add("atol", number(problem.dtype.smallest_subnormal) + share, _SUBNORMAL)
+    why = "either neighbour may be taken" if whole_step else "the nearer neighbour is taken"
+    sheet.add("rtol", f"ulp{share}", why)
+    sheet.omits = "which values the inputs really take"
+    return sheet
+
+
+def of_budget(fmt: Format, ulps: float, scale: float) -> Estimate:
+    sheet = _with_ulp(fmt)
+    sheet.add("atol", f"{ulps:g} * {number(ulp(scale, fmt))}", f"the budget, in ULPs of {scale:g}")
+    sheet.add("rtol", f"{ulps:g} * ulp", "the budget, for larger results")
+    return sheet
+
+
+def of_draw_mean(problem: Problem) -> Estimate:
+    """Halfway between two neighbours, a draw has its largest deviation: half a step."""
+    fmt, n, kernels = problem.dtype, problem["n"], averaging_kernels(problem)
+    sheet, paired = _with_ulp(fmt), len(kernels) == 2
+    sheet.add(
+        "sigma",
+        f"ulp / (2 * sqrt({n}{' / 2' * paired}))",
+        "each draw is a coin toss between two neighbours" + ", on both sides" * paired,
+    )
+    sheet.add_z(problem, most="ulp / sigma" * (n < 64))
+    parts = ["z * sigma"]
+    if (bits := problem["random_bits"]) and not paired:
+        parts += _if_it_matters(sheet, "bias", f"ulp * 2**-{bits}", f"of only {bits} random bits")
+    terms = Terms(n, fmt.precision, fmt.eps / 2, True, problem.element_rate)
+    sources = [x for kernel in kernels for x in of_side(sheet, Side(kernel, (fmt,), n), terms)]
+    adding = Estimate([*sheet.lines])
+    if sheet.value("z * sigma") < 5 * sum(
+        map(adding.value, own := write(adding, problem, sources, True)[1])
+    ):
+        sheet, parts = adding, parts + own
+    floor, name = rtol_floor(problem)
+    parts += _if_it_matters(sheet, "cast", number(floor), name.partition(",")[0])
+    subnormal = max(x.smallest_normal for x in (fmt, problem.kernel.out_dtype))
+    sheet.add("rtol", " + ".join(parts), "at the worst value, just above a power of two")
+    sheet.add("atol", f"rtol * {number(subnormal)}", _SUBNORMAL)
+    sheet.omits = "the binomial's exact tail" + " over the described inputs" * bool(problem.inputs)
+    return sheet
+
+
+def _if_it_matters(sheet: Estimate, name: str, formula: str, why: str) -> list[str]:
+    if sheet.value(formula) < sheet.value("z * sigma") / 20:
+        return []
+    sheet.add(name, formula, why)
+    return [name]
+
+
+def code_step(fmt: Scaled, problem: Problem, operand: int, count: float) -> str:
+    """The step between the smallest codes, where the largest of `count` values sets the scale."""
+    mean, root = moments(problem.inputs[operand])
+    spread = math.sqrt(max(root**2 - mean**2, 0))
+    largest = number(abs(mean) + spread * math.sqrt(2 * math.log(max(count, 1))))
+    # A scale that is a power of two may leave half of the codes' range unused.
+    steps = fmt.element.max / fmt.element.smallest_subnormal / (1 + fmt.stepped)
+    return f"{largest} / {number(steps)}"
+
+
+def of_codes(problem: Problem, fmt: Scaled, against_codes: bool) -> Estimate:
+    """Codes err like a cast, in steps that the largest value of a group sets."""
+    sheet, whole = Estimate(), against_codes or fmt.rounding != "nearest"
+    share = "" if whole else " / 2"
+    why = "the smallest step, under the scale of the largest value in any run"
+    sheet.add("step", code_step(fmt, problem, 0, problem.numel / problem.flake_rate), why)
+    why = "a code may be either neighbour" if whole else "the nearer code is taken"
+    sheet.add("atol", f"step{share}", why)
+    if fmt.is_integer:
+        sheet.add("rtol", half_ulp(fp32), "integer codes are evenly spaced")
+    else:
+        sheet.add("rtol", number(fmt.element.eps) + share, f"the same, in ULPs of {fmt.element}")
+    sheet.omits = "every scale that a group can have, and the codes that saturate under it"
+    return sheet
+
+
+_SUBNORMAL = "among subnormal numbers the step stops shrinking"

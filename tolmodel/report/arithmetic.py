@@ -1,0 +1,96 @@
+"""The estimate in words: its lines, how far the solver lies from it, and what moves it most."""
+
+import math
+import re
+from typing import Any
+
+from tolmodel import ops
+from tolmodel.errors import NoUsefulTolerance, usual_errstate
+from tolmodel.model.estimates.arithmetic import Line
+from tolmodel.report import code
+from tolmodel.report.layout import wrapped
+from tolmodel.report.solution import Solution
+
+# Within this factor the two numbers, or two bands, are told as the same.
+_ALIKE = 1.1
+
+
+def table(tol: Solution, width: int) -> list[str]:
+    """Python that can be pasted and run: each formula, then its value and its reason."""
+    pad, found = max(len(line.name) for line in tol.estimate), []
+    starts = [f"{line.name:{pad}} = {line.formula}" for line in tol.estimate]
+    column = max((len(start) for start in starts if len(start) < width // 2), default=0)
+    for line, start in zip(tol.estimate, starts, strict=True):
+        comment = (
+            f"{line.value:.3g}: {line.why}" if line.formula != f"{line.value:.3g}" else line.why
+        )
+        if len(start) > column:
+            found += [start, *wrapped(comment, width, *[" " * column + "  # "] * 2)]
+        else:
+            found += wrapped(comment, width, f"{start:{column}}  # ", " " * column + "  # ")
+    return found
+
+
+def deciding(tol: Solution) -> str:
+    """The formula of the number that makes up most of the band, with its figures filled in."""
+    lines = {line.name: line for line in tol.estimate}
+    size = tol.analysis.distribution.mean_magnitude
+    line = lines["atol" if tol.atol > tol.rtol * size else "rtol"]
+    filled = re.sub(
+        r"\b[a-z]\w*",
+        lambda name: f"{lines[name[0]].value:.3g}" if name[0] in lines else name[0],
+        line.formula,
+    )
+    return f"{line.name} ~ " + " = ".join(
+        dict.fromkeys([line.formula, filled, f"{line.value:.3g}"])
+    )
+
+
+def difference(tol: Solution) -> str:
+    """One sentence on how the pair differs from the estimate, and why."""
+    values = {line.name: line.value for line in tol.estimate}
+    parts = []
+    for name, ours in zip(tol.keys(), tol, strict=True):
+        if ours > _ALIKE * values[name] or values[name] > _ALIKE * ours:
+            times = ours and values[name] and f"{ours / values[name]:.2g}x this"
+            parts.append(f"{name} is {times or f'{ours:.3g}'}")
+    if not parts:
+        return "The solver's pair agrees with this, within 10%"
+    ratio = _band(tol, values["atol"], values["rtol"]) / (_band(tol, *tol) or math.inf)
+    moved = (tol.atol - values["atol"]) * (tol.rtol - values["rtol"]) < 0 and 1 / 2 < ratio < 2
+    trade = ", and trades atol against rtol for the narrowest mean band" * moved
+    return f"The solver's {' and '.join(parts)}: it also follows {tol._estimate.omits}{trade}"
+
+
+@usual_errstate()
+def effects(tol: Solution) -> list[tuple[dict[str, Any], float]]:
+    """Other assumptions, with the factor by which each changes the estimate's band; largest first."""
+    problem, op, found = tol.problem, ops.of(tol.problem), []
+    base = _estimated_band(tol, tol._estimate.lines)
+    if not op.arguments or not base or tol.basis == "stated":
+        return []
+    for change in [*op.variations(problem), {"flake_rate": problem.flake_rate / 1000}]:
+        try:
+            other = op.estimate(ops.restate(problem, change))
+        except (ValueError, TypeError, NoUsefulTolerance):  # It does not fit this description.
+            continue
+        ratio = _estimated_band(tol, other.lines) / base if other else 1
+        if ratio and not 1 / _ALIKE < ratio < _ALIKE:
+            found.append((change, ratio))
+    return sorted(found, key=lambda one: -abs(math.log(one[1])))
+
+
+def effect(change: dict[str, Any], ratio: float) -> tuple[str, str]:
+    """A change to the reference is left out where it only follows one to the kernel."""
+    shown = dict([next(iter(change.items()))])
+    factor = float(f"{max(ratio, 1 / ratio):.2g}")
+    return code.keywords(shown), f"{factor:,g}x {'wider' if ratio > 1 else 'narrower'}"
+
+
+def _estimated_band(tol: Solution, lines: list[Line]) -> float:
+    values = {line.name: line.value for line in lines}
+    return _band(tol, values["atol"], values["rtol"])
+
+
+def _band(tol: Solution, atol: float, rtol: float) -> float:
+    return atol + rtol * tol.analysis.distribution.mean_magnitude
