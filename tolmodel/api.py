@@ -90,7 +90,9 @@ def recommend(op: str, dtype: object = None, **description: Unpack[_Description]
         n, k, world_size, ...: The op's sizes.
         out_dtype, accum_dtype: The result's format (`dtype`) and the accumulator's (float32).
         order: "sequential", "tree", `blocked(size)` or "any" (the default).
-        rounding, accum_rounding: "nearest" (the default), "stochastic" or "truncate".
+        rounding, accum_rounding: "nearest" (the default), "stochastic" or "truncate"; for "cast"
+        and     "quantize", also "floor".
+        scaling: What shares a scale: "tensor", "row" or a block, such as 128 or (128, 128).
         split_k, partial_dtype, reduce_dtype: How many partial sums, the format that they are
             stored in, and the one that they are added in.
         library: "torch", "jax", "numpy" or "triton". By default that of `inputs`, else "torch".
@@ -122,13 +124,14 @@ def audit(
     rtol: float,
     expected: Any = None,
     before: Any = None,
+    old: Any = None,
     **description: Unpack[_Description],
 ) -> Audit:
     """Judge an existing pair: how often it flakes, which faults it misses, what to use instead.
 
     The test is described as for `recommend`, or by a `Tolerance` in place of `op`. The pair is
     flaky if a correct kernel may fail it more often than `flake_rate`. The rate found is exact
-    for "sr_mean", and else an upper estimate.
+    for "sr_mean", and else an upper bound. `old=(atol, rtol)` judges a change from that pair.
 
         print(audit("sum", "float32", n=2**20, numel=1, atol=1e-6, rtol=1e-5).explain())
 
@@ -138,7 +141,7 @@ def audit(
         print(audit(atol=1e-2, rtol=1e-2, expected=reference).explain())
     """
     if expected is not None:
-        given = {"op": op, "dtype": dtype, **description}
+        given = {"op": op, "dtype": dtype, "old": old, **description}
         if mixed := [name for name, value in given.items() if value is not None]:
             raise TypeError(
                 f"audit takes either an op and its description or expected=, not both; got "
@@ -153,8 +156,8 @@ def audit(
     if isinstance(op, Tolerance):
         if dtype is not None or description:
             raise TypeError("a Tolerance already describes its test; give only atol and rtol")
-        return op.audit(atol=atol, rtol=rtol)
-    return _solve(op, dtype, description).audit(atol=atol, rtol=rtol)
+        return op.audit(atol=atol, rtol=rtol, old=old)
+    return _solve(op, dtype, description).audit(atol=atol, rtol=rtol, old=old)
 
 
 def verify(

@@ -28,6 +28,8 @@ from tolmodel.formats.scaled import Scaled, as_scaled
 from tolmodel.model import sampling
 from tolmodel.model.analysis import GAIN, Alternative, Analysis, ErrorDistribution, Step
 from tolmodel.model.errors.distributions import SampledErrors
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.casts import of_codes
 from tolmodel.model.quantized import fidelity, figures, quantizing
 from tolmodel.model.quantized.block_ranges import BlockRanges
 from tolmodel.model.quantized.blocks import OUTER_SHARE, largest_of, outer_maxima
@@ -114,6 +116,9 @@ class Quantize(Op):
         # An integer's error is not in proportion to it, so its precision sets no floor for rtol.
         out = fp32 if fmt.is_integer and reference not in (None, "kernel", "rounded") else fmt
         return self.problem(stated, (fmt,), (source,), parameters, out_dtype=out, **sizes)
+
+    def estimate(self, problem: Problem) -> Estimate:
+        return of_codes(problem, as_scaled(problem.dtype), _against_codes(problem))
 
     def analyse(self, problem: Problem) -> Analysis:
         fmt, source = as_scaled(problem.dtype), problem.inputs[0]

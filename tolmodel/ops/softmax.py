@@ -26,6 +26,7 @@ class Softmax(RowLayer):
     name = "softmax"
     summary = "exp(x) over its sum, along rows of n"
     irrational = True
+    one_result = False
     outputs = staticmethod(softmax.softmax)
 
     def describe(self, stated: dict[str, Any]) -> Problem:
@@ -38,7 +39,7 @@ class Softmax(RowLayer):
         return math.prod(given.shape)
 
     def estimate(self, problem: Problem) -> Estimate:
-        return of_softmax(problem, logarithm=not self.irrational)
+        return of_softmax(problem, logarithm=not self.irrational, one_result=self.one_result)
 
     def pieces(self, problem: Problem) -> Iterator[Piece]:
         for rows in self.read_rows(problem, masks=True):
@@ -82,6 +83,7 @@ class LogSumExp(Softmax):
     name = "logsumexp"
     summary = "the logarithm of the sum of exp(x), for rows of n"
     irrational = False
+    one_result = True
     outputs = staticmethod(softmax.logsumexp)
 
     def results(self, given: Given, n: int) -> int:

@@ -32,18 +32,19 @@ def table(tol: Solution, width: int) -> list[str]:
 
 
 def deciding(tol: Solution) -> str:
-    """The formula of the number that makes up most of the band, with its figures filled in."""
-    lines = {line.name: line for line in tol.estimate}
-    size = tol.analysis.distribution.mean_magnitude
-    line = lines["atol" if tol.atol > tol.rtol * size else "rtol"]
-    filled = re.sub(
-        r"\b[a-z]\w*",
-        lambda name: f"{lines[name[0]].value:.3g}" if name[0] in lines else name[0],
-        line.formula,
-    )
-    return f"{line.name} ~ " + " = ".join(
-        dict.fromkeys([line.formula, filled, f"{line.value:.3g}"])
-    )
+    """The formula of the number that makes up most of the band, with the figures that it takes."""
+    larger = "atol" if tol.atol > tol.rtol * tol.analysis.distribution.mean_magnitude else "rtol"
+    line = next(x for x in tol.estimate if x.name == larger)
+    names = re.findall(r"[a-z]\w*", line.formula)
+    given = ", ".join(f"{x.name} = {x.value:.3g}" for x in tol.estimate if x.name in names)
+    forms = " = ".join(dict.fromkeys([line.formula, f"{line.value:.3g}"]))
+    return f"{line.name} ~ {forms}" + f", with {given}" * bool(given)
+
+
+def remarks(tol: Solution) -> list[str]:
+    """What the estimate's constants are, and how the pair differs from it."""
+    legend = tol._estimate.legend
+    return [*[f"Here {'; '.join(legend)}"] * bool(legend), difference(tol)]
 
 
 def difference(tol: Solution) -> str:
@@ -52,8 +53,9 @@ def difference(tol: Solution) -> str:
     parts = []
     for name, ours in zip(tol.keys(), tol, strict=True):
         if ours > _ALIKE * values[name] or values[name] > _ALIKE * ours:
-            times = ours and values[name] and f"{ours / values[name]:.2g}x this"
-            parts.append(f"{name} is {times or f'{ours:.3g}'}")
+            times = ours / values[name] if values[name] else 0
+            near = 0.01 < times < 100
+            parts.append(f"{name} is {times:.2g}x this" if near else f"{name} is {ours:.3g}")
     if not parts:
         return "The solver's pair agrees with this, within 10%"
     ratio = _band(tol, values["atol"], values["rtol"]) / (_band(tol, *tol) or math.inf)
@@ -64,12 +66,15 @@ def difference(tol: Solution) -> str:
 
 @usual_errstate()
 def effects(tol: Solution) -> list[tuple[dict[str, Any], float]]:
-    """Other assumptions, with the factor by which each changes the estimate's band; largest first."""
+    """Other assumptions, and the factor by which each moves the estimate's band; largest first."""
     problem, op, found = tol.problem, ops.of(tol.problem), []
     base = _estimated_band(tol, tol._estimate.lines)
     if not op.arguments or not base or tol.basis == "stated":
         return []
-    for change in [*op.variations(problem), {"flake_rate": problem.flake_rate / 1000}]:
+    for change in [
+        *op.variations(problem),
+        {"flake_rate": float(f"{problem.flake_rate / 1000:g}")},
+    ]:
         try:
             other = op.estimate(ops.restate(problem, change))
         except (ValueError, TypeError, NoUsefulTolerance):  # It does not fit this description.

@@ -8,6 +8,7 @@ from tolmodel.describe.inputs import Constant, Given
 from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.formats.format import ROUNDING_WORDS
+from tolmodel.formats.scaled import as_scaled
 from tolmodel.model.analysis import Analysis
 from tolmodel.report.code import keywords
 
@@ -110,7 +111,9 @@ def _arguments(problem: Problem) -> Iterator[tuple[str, Any, str]]:
         yield "input_rounding", kernel.input_rounding or "either", "how they are cut"
     yield "hardware", kernel.hardware, "where the kernel runs"
     yield "library", kernel.library, "whose op passes, where the kernel is not described"
-    if kernel.fast_accum or problem.dtype.precision < 8:
+    if kernel.fast_accum or (
+        problem.dtype.precision < 8 and not as_scaled(problem.dtype).is_integer
+    ):
         yield "fast_accum", kernel.fast_accum, "whether the fp8 unit keeps the whole running sum"
     yield "out_dtype", kernel.out_dtype, "the format of the result"
     yield "rounding", kernel.rounding, f"the cast rounds {ROUNDING_WORDS[kernel.rounding]}"

@@ -75,7 +75,11 @@ def meaning(fault: str, bits: int = 0) -> str:
 
 def short_name(fault: str, bits: int = 0) -> str:
     """Its name, with its size where that is not plain."""
-    size = {"gain": f"{GAIN - 1:.0%}", "few_random_bits": bits and f"up to {bits} bits"}.get(fault)
+    size = {
+        "gain": f"{GAIN - 1:.0%} too large",
+        "nearest": "rounding that is not random",
+        "few_random_bits": bits and f"up to {bits} random bit{'s' * (bits > 1)}",
+    }.get(fault)
     return f"{fault} ({size})" if size else fault
 
 

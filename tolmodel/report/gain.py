@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
@@ -20,7 +21,7 @@ PLAIN_GAIN, _SEVERAL_ULPS = 0.05, 3
 _SEARCHED = 1e-18, 1e6
 
 # For each sampled result, the chance that it fails under a gain.
-Chances = Callable[[float], Array]
+Chances = Callable[[float], Any]
 
 
 def smallest_gain(
@@ -38,7 +39,7 @@ def smallest_gain(
         weight, ways = results.weight, [_with_known_errors(results, atol, rtol)]
     else:
         size, places = np.unique(np.abs(results.expected), return_inverse=True)
-        weight = np.bincount(places, results.weight)
+        weight = np.bincount(places, results.weight).astype(np.float64)
         ways = _with_rounding(problem, analysis.distribution, size, atol, rtol)
 
     def caught(chances: Array) -> bool:

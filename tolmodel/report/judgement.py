@@ -1,7 +1,9 @@
 """The verdict on a pair that somebody else chose."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
 from tolmodel import ops
@@ -9,10 +11,11 @@ from tolmodel._version import __version__
 from tolmodel.model.analysis import Alternative
 from tolmodel.report import code, faults
 from tolmodel.report.assumptions import assumptions, setting
-from tolmodel.report.layout import Page, Paged, Section, pair, share
+from tolmodel.report.layout import Page, Paged, Section, finite, pair, percent, share
 from tolmodel.report.solution import Solution
 
 _Ours = TypeVar("_Ours", bound=Solution)
+_LOOSE = 0.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +34,46 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
     recommended: _Ours | None = None
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
+    # The verdict on the pair that this one replaces.
+    old: "Audit[_Ours] | None" = None
+
+    @property
+    def smallest_gain(self) -> float | None:
+        """As for a `Tolerance`; None with no op."""
+        tol = self.recommended
+        return None if tol is None else tol._smallest_gain(self.atol, self.rtol)
+
+    @property
+    def estimated_rate(self) -> float | None:
+        """The flake rate of the most accurate usual kernel that fits the description."""
+        return None if self.recommended is None else self._estimated[0]
+
+    @cached_property
+    def _estimated(self) -> tuple[float, str]:
+        """That rate, with elements failing independently, and what the kernel does for it."""
+        tol = self.recommended
+        assert tol is not None
+        kernels: list[tuple[Solution | None, str]] = [(tol, "")]
+        if self.flaky and not self.exact:
+            kernels += [
+                (tol._restated(x), x.when) for x in tol.analysis.alternatives if not x.cause
+            ]
+        rates = [
+            (one._independent_rate(self.atol, self.rtol), when) for one, when in kernels if one
+        ]
+        return min(rates, key=lambda rate: rate[0])
+
+    @property
+    def _bits(self) -> int:
+        tol = self.recommended
+        return (
+            faults.bits_caught(tol._faults, tol.problem.numel, self.atol, self.rtol) if tol else 0
+        )
+
+    @property
+    def _loose(self) -> bool:
+        """Whether the upper bound is too high to say anything."""
+        return not self.exact and (self.flake_rate or 0) > _LOOSE
 
     @property
     def flaky(self) -> bool | None:
@@ -77,6 +120,9 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
             "flaky": self.flaky,
             "flake_rate": self.flake_rate,
             "exact": self.exact,
+            "estimated_rate": self.estimated_rate,
+            "smallest_gain": self.smallest_gain and finite(self.smallest_gain),
+            "old": self.old and self.old.to_dict() | {"recommended": None},
             "caveats": list(self.caveats),
             "caught": list(self.caught),
             "missed": list(self.missed),
@@ -88,7 +134,44 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
         }
 
     def _how_often(self) -> str:
-        return f"{'' if self.exact else 'up to '}{share(self.flake_rate or 0.0)} of correct runs"
+        if not self._loose:
+            bound = "" if self.exact else "at most "
+            return f"{bound}{share(self.flake_rate or 0.0)} of correct runs"
+        rate, when = self._estimated
+        condition = f" {'even ' * (rate > _LOOSE)}if {when.removeprefix('if ')}" * bool(when)
+        return f"an estimated {share(rate)} of correct runs{condition}"
+
+    def _how_known(self) -> str:
+        if self.exact:
+            return "That rate is exact"
+        if not self._loose:
+            return "That is an upper bound, and a given kernel may fail less often"
+        others = ", and other correct kernels may fail more often" * bool(self._estimated[1])
+        return f"That is the model's estimate{others}; tolmodel.verify measures your own kernel"
+
+    def _change(self, old: "Audit[_Ours]", tol: Solution) -> Section:
+        """What a reviewer asks of a pull request that replaces `old` by this pair."""
+        was = f"was {'flaky' if old.exact else 'not safe'}" if old.flaky else "was safe"
+        needed = "Not needed for rounding: if the old pair failed, look for a bug"
+        if self.flaky:
+            needed = "Not enough: it can be flaky too" if old.flaky else "It makes the test flaky"
+        elif old.flaky:
+            needed = f"A change is needed, and {pair(*tol)} is enough"
+        lost = [faults.short_name(fault) for fault in old.caught if fault in self.missed]
+        before, after = (one._bits for one in (old, self))
+        lost += [f"stochastic rounding with {after + 1} to {before} random bits"] * (
+            before > after > 0
+        )
+        gains = (percent(one.smallest_gain or math.inf) for one in (old, self))
+        return Section(
+            "The change",
+            [
+                ("old pair", f"{pair(old.atol, old.rtol)} {was}: it fails {old._how_often()}"),
+                ("new pair", needed),
+                ("stops catching", ", ".join(lost) or "none of the named faults"),
+                ("smallest gain", "from {} to {}".format(*gains)),
+            ],
+        )
 
     def _gaps(self) -> str:
         """A pair that fails correct kernels earns no praise for failing faulty ones."""
@@ -97,25 +180,30 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
         return "catches every modelled fault" * (bool(self.caught) and not self.flaky)
 
     def _page(self) -> Page:
-        verdict = "is flaky" if self.exact else "can be flaky"
+        sure = self.exact or (self._loose and self._estimated[0] > _LOOSE)
+        verdict = "is flaky" if sure else "can be flaky"
         if not self.flaky:
             verdict = self._safe() and f"is {self._safe()}"
         joint = " but " if self.missed and not self.flaky else " and "
         findings = joint.join(filter(None, [verdict, self._gaps()]))
         headline = f"{pair(self.atol, self.rtol)} {findings}"
-        lead, sections = list(self.notes), [faults.section(self.catch_rates)]
+        tol = self.recommended
+        lead, sections = list(self.notes), [faults.section(self.catch_rates, self._bits)]
         sections.append(Section("Advice", [("", sentence) for sentence in self.advice]))
-        if (tol := self.recommended) is not None:
+        if tol is not None:
             problem = tol.problem
+            sections[:0] = [self._change(self.old, tol)] if self.old else []
             lead[:0] = [
                 f"For {setting(problem)}.",
                 f"It fails {self._how_often()}; the accepted rate is {tol.flake_rate:g}.",
+                f"{self._how_known()}.",
+                f"{faults.gain_sentence(self.smallest_gain or math.inf)}.",
                 *self._advice(tol),
             ]
             sections += [
                 Section("Warnings", [("", warning) for warning in tol.warnings]),
                 code.caveats("It also fails correct kernels where", self._caveats),
-                Section("Assumptions", assumptions(problem, tol.analysis)),
+                Section("Assumptions", assumptions(problem, tol.analysis), folded=True),
                 Section(
                     "The assertion, with the recommended pair", code=code.assertion(problem, *tol)
                 ),
@@ -126,7 +214,9 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
     def _advice(self, tol: Solution) -> list[str]:
         magnitude = tol.analysis.distribution.mean_magnitude
         given, ours = (atol + rtol * magnitude for atol, rtol in ((self.atol, self.rtol), tol))
-        advice = [f"Recommended: {pair(*tol)}."]
+        advice = [
+            f"Recommended: {pair(*tol)}, whose smallest gain is {percent(tol.smallest_gain)}."
+        ]
         if ours > 0:
             advice.append(f"The audited band is {given / ours:.3g} times as wide, on average.")
         if gained := [fault for fault in tol.caught if fault in self.missed]:

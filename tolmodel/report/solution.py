@@ -159,7 +159,13 @@ class Solution(Pair, faults.Judged):
     @usual_errstate()
     def _failure_rate(self, atol: float, rtol: float) -> float:
         """The share of a correct kernel's runs that fail a pair, from the error's distribution."""
-        numel, chance = self.problem.numel, self.analysis.distribution.failure_rate(atol, rtol)
+        if ops.of(self.problem).exact_rate:
+            return self._independent_rate(atol, rtol)
         # Elements may share inputs, and a union bound holds all the same.
-        exact = ops.of(self.problem).exact_rate
-        return float(faults.any_of(chance, numel) if exact else min(1.0, numel * chance))
+        chance = self.analysis.distribution.failure_rate(atol, rtol)
+        return float(min(1.0, self.problem.numel * chance))
+
+    @usual_errstate()
+    def _independent_rate(self, atol: float, rtol: float) -> float:
+        chance = self.analysis.distribution.failure_rate(atol, rtol)
+        return float(faults.any_of(chance, self.problem.numel))

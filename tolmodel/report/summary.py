@@ -24,7 +24,7 @@ def page(tol: Solution, width: int = _SCREEN_WIDTH) -> Page:
             Section("The assertion", code=code.assertion(problem, *tol)),
             Section(
                 "The estimate, to redo by hand",
-                [("", f"{arithmetic.difference(tol)}.")],
+                [("", f"{sentence}.") for sentence in arithmetic.remarks(tol)],
                 code="\n".join(arithmetic.table(tol, width - 2)),
             ),
             Section("Assumptions", [("", f"{sentence}.") for sentence in _assumed(tol)]),
@@ -60,9 +60,11 @@ def docstring(tol: Solution) -> str:
             "",
             *(f"    {_quotable(line)}" for line in arithmetic.table(tol, _CODE_WIDTH - 4)),
             "",
-            *paragraph(arithmetic.difference(tol), *_assumed(tol), *_seen(tol), *warnings),
+            *paragraph(*arithmetic.remarks(tol)),
+            *paragraph(*_assumed(tol)),
+            *paragraph(*_seen(tol), *warnings),
             "",
-            *wrapped(f"From {code.call(tol.problem)} in {code.VERSION}", _CODE_WIDTH, "", "    "),
+            *wrapped(_origin(tol), _CODE_WIDTH, "", "    "),
         ]
     )
 
@@ -70,12 +72,13 @@ def docstring(tol: Solution) -> str:
 def comment(tol: Solution) -> str:
     problem = tol.problem
     claim = f"flakes in at most {tol.flake_rate:g} of runs"
-    subject = f"for the {setting(problem)}" if _is_traced(tol) else f"on {inputs(problem)}"
+    subject = f"for the {problem.stated['op']} " * _is_traced(tol) + f"on {inputs(problem)}"
     claim = "a stated budget" if tol.basis == "stated" else f"{claim} {subject}"
     sentences = [
         f"{pair(*tol)}: {claim}.",
-        f"{arithmetic.deciding(tol)}. Smallest gain that fails: {percent(tol.smallest_gain)}.",
-        f"From {code.call(problem)} in {code.VERSION}",
+        f"{arithmetic.deciding(tol)}.",
+        f"Smallest gain that fails: {percent(tol.smallest_gain)}.",
+        _origin(tol),
     ]
     return "\n".join(
         line for text in sentences for line in wrapped(one_line(text), _CODE_WIDTH, "# ", "#   ")
@@ -84,6 +87,10 @@ def comment(tol: Solution) -> str:
 
 def bits_caught(tol: Solution) -> int:
     return faults.bits_caught(tol._faults, tol.problem.numel, *tol)
+
+
+def _origin(tol: Solution) -> str:
+    return f"From {code.call(tol.problem)} in {code.VERSION}"
 
 
 def _is_traced(tol: Solution) -> bool:
@@ -122,7 +129,7 @@ def _assumed(tol: Solution) -> list[str]:
     sentences = [
         kernel and f"It assumes {', '.join(kernel)}",
         *(sentence.rstrip(".") for sentence in allowances),
-        effects and f"What moves the band most: {'; '.join(effects)}",
+        effects and f"By this arithmetic, what moves the band most: {'; '.join(effects)}",
         not effects and tol.basis != "stated" and "Only the formats move the band much",
         uncovered and f"It does not hold where {', or where '.join(uncovered)}",
     ]

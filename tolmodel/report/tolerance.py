@@ -44,9 +44,19 @@ class Tolerance(Solution, Paged):
         """The highest mean(abs(error)) / mean(abs(expected)) of a correct quantised result."""
         return self.analysis.figures.get("max_mean_error")
 
-    def audit(self, *, atol: float, rtol: float) -> "Audit[Tolerance]":
-        """Judge another pair on the same test."""
-        return judge(self, values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol"))
+    def audit(self, *, atol: float, rtol: float, old: Any = None) -> "Audit[Tolerance]":
+        """Judge another pair on the same test, and the change from an `old` (atol, rtol)."""
+        found = judge(self, values.non_negative(atol, "atol"), values.non_negative(rtol, "rtol"))
+        match old:
+            case None:
+                return found
+            case (
+                {"atol": before, "rtol": relative}
+                | [before, relative]
+                | Tolerance(atol=before, rtol=relative)
+            ):
+                return replace(found, old=self.audit(atol=before, rtol=relative))
+        raise TypeError(f"old must be the pair (atol, rtol) that is replaced; got {old!r:.60}")
 
     def larger_of(self) -> rules.LargerOf:
         """The same promise, for `|actual - expected| <= max(atol, rtol * |expected|)`."""

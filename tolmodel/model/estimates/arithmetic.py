@@ -10,6 +10,7 @@ from tolmodel.describe import layout
 from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, as_float64, gather
+from tolmodel.formats.scaled import Scaled
 from tolmodel.model.errors.one_rounding import BINADE_MEAN
 from tolmodel.model.fit import rtol_floor
 
@@ -17,6 +18,17 @@ _NAMES = vars(math) | {"min": min, "max": max, "abs": abs, "__builtins__": {}}
 _SAMPLE = 2**12
 # The RMS error of rounding to nearest, over half an ULP at its largest: 0.42.
 RMS = f"{math.sqrt(BINADE_MEAN / 3):.2f}"
+# The mean of an ULP over a binade, as a share of its largest: 1 / (2 ln 2).
+MEAN = f"{1 / (2 * math.log(2)):.2f}"
+# The parts of formulas that a reviewer would ask about.
+_LEGEND = {
+    f"{RMS} * ": f"{RMS} * 2**-p is the RMS error of one rounding to p bits",
+    f"{MEAN} * ": f"{MEAN} * 2**-p is the mean loss of one cut to p bits",
+    "**2 / (2 * pi)": "z**2 / (2 * pi) is the tail of noise times a running sum's random swing",
+    " / sqrt(12)": "size / sqrt(12) is how far a running sum's average lies from half the result",
+    "* z / 3": "z / 3 is the part of that error that follows the result",
+    "max(z / ": "max(z / parts, 1) allows for large parts that cancel",
+}
 
 
 @dataclass(frozen=True)
@@ -43,25 +55,26 @@ class Estimate:
         """Formulas hold our own names and numbers, never a caller's text."""
         return float(eval(formula, _NAMES | {line.name: line.value for line in self.lines}))
 
+    @property
+    def legend(self) -> list[str]:
+        formulas = " ".join(line.formula for line in self.lines)
+        return [meaning for part, meaning in _LEGEND.items() if part in formulas]
+
     def add_z(self, problem: Problem, most: str = "") -> None:
         """P(|error| > z deviations) <= exp(-z^2 / 2) for a normal error, on each element."""
         z = f"sqrt(2 * log({max(problem.numel, 1)} / {problem.flake_rate:g}))"
-        why = "deviations that no element passes, at the flake rate"
-        self.add("z", f"min({z}, {most})" if most else z, why + ", or at all" * bool(most))
+        why = "deviations, at the flake rate" + " or at the hard bound" * bool(most)
+        self.add("z", f"min({z}, {most})" if most else z, why)
 
     def add_pair(self, problem: Problem, absolute: list[str], relative: list[str]) -> "Estimate":
         """The last two lines. rtol starts from the rounding of the result itself."""
-        why = (
-            "what is left where the result is near zero"
-            if absolute
-            else "errors shrink with the result"
-        )
+        why = "the error near zero" if absolute else "errors shrink with the result"
         self.add("atol", " + ".join(absolute) or "0", why)
         floor, name = rtol_floor(problem)
         self.add(
             "rtol",
             " + ".join([number(floor), *relative]),
-            name.partition(",")[0] + ", plus what grows with the result" * bool(relative),
+            name.partition(",")[0] + ", and the relative errors" * bool(relative),
         )
         return self
 
@@ -78,6 +91,18 @@ def number(x: float) -> str:
 
 def half_ulp(fmt: Format) -> str:
     return number(fmt.unit_roundoff)
+
+
+def code_step(fmt: Scaled, source: Input, count: float) -> str:
+    """The step between the smallest codes, where the largest of `count` values sets the scale."""
+    mean, root = moments(source)
+    largest = abs(mean) + math.sqrt(max(root**2 - mean**2, 0) * 2 * math.log(max(count, 1)))
+    if not isinstance(source, Given):
+        ends = source.at_score(np.array([1, -1]) * ndtri(0.25 / max(count, 1)))
+        largest = float(np.abs(ends).max())
+    # A scale that is a power of two may leave half of the codes' range unused.
+    steps = fmt.element.max / fmt.element.smallest_subnormal / (1 + fmt.is_mx)
+    return f"{number(largest)} / {number(steps)}"
 
 
 def moments(source: Input) -> tuple[float, float]:

@@ -1,11 +1,9 @@
 """The estimates for roundings of given values: one cast, the mean of many, and scaled codes."""
 
-import math
-
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Format, fp32, ulp
+from tolmodel.formats import Format, ulp
 from tolmodel.formats.scaled import Scaled
-from tolmodel.model.estimates.arithmetic import Estimate, half_ulp, moments, number
+from tolmodel.model.estimates.arithmetic import Estimate, code_step, number
 from tolmodel.model.estimates.sums import Terms, of_side, write
 from tolmodel.model.fit import rtol_floor
 from tolmodel.model.stochastic.draw_mean import averaging_kernels
@@ -14,7 +12,7 @@ from tolmodel.model.sums.comparison import Side
 
 def _with_ulp(fmt: Format) -> Estimate:
     sheet = Estimate()
-    sheet.add("ulp", number(fmt.eps), f"the spacing of {fmt}, relative to the value, at most")
+    sheet.add("ulp", number(fmt.eps), f"{fmt}'s largest relative step")
     return sheet
 
 
@@ -42,7 +40,7 @@ def of_draw_mean(problem: Problem) -> Estimate:
     sheet.add(
         "sigma",
         f"ulp / (2 * sqrt({n}{' / 2' * paired}))",
-        "each draw is a coin toss between two neighbours" + ", on both sides" * paired,
+        "a coin toss between two neighbours" + ", on both sides" * paired,
     )
     sheet.add_z(problem, most="ulp / sigma" * (n < 64))
     parts = ["z * sigma"]
@@ -58,7 +56,7 @@ def of_draw_mean(problem: Problem) -> Estimate:
     floor, name = rtol_floor(problem)
     parts += _if_it_matters(sheet, "cast", number(floor), name.partition(",")[0])
     subnormal = max(x.smallest_normal for x in (fmt, problem.kernel.out_dtype))
-    sheet.add("rtol", " + ".join(parts), "at the worst value, just above a power of two")
+    sheet.add("rtol", " + ".join(parts), "just above a power of two")
     sheet.add("atol", f"rtol * {number(subnormal)}", _SUBNORMAL)
     sheet.omits = "the binomial's exact tail" + " over the described inputs" * bool(problem.inputs)
     return sheet
@@ -71,30 +69,21 @@ def _if_it_matters(sheet: Estimate, name: str, formula: str, why: str) -> list[s
     return [name]
 
 
-def code_step(fmt: Scaled, problem: Problem, operand: int, count: float) -> str:
-    """The step between the smallest codes, where the largest of `count` values sets the scale."""
-    mean, root = moments(problem.inputs[operand])
-    spread = math.sqrt(max(root**2 - mean**2, 0))
-    largest = number(abs(mean) + spread * math.sqrt(2 * math.log(max(count, 1))))
-    # A scale that is a power of two may leave half of the codes' range unused.
-    steps = fmt.element.max / fmt.element.smallest_subnormal / (1 + fmt.stepped)
-    return f"{largest} / {number(steps)}"
-
-
 def of_codes(problem: Problem, fmt: Scaled, against_codes: bool) -> Estimate:
     """Codes err like a cast, in steps that the largest value of a group sets."""
     sheet, whole = Estimate(), against_codes or fmt.rounding != "nearest"
     share = "" if whole else " / 2"
     why = "the smallest step, under the scale of the largest value in any run"
-    sheet.add("step", code_step(fmt, problem, 0, problem.numel / problem.flake_rate), why)
+    sheet.add("step", code_step(fmt, problem.inputs[0], problem.numel / problem.flake_rate), why)
     why = "a code may be either neighbour" if whole else "the nearer code is taken"
     sheet.add("atol", f"step{share}", why)
     if fmt.is_integer:
-        sheet.add("rtol", half_ulp(fp32), "integer codes are evenly spaced")
+        floor, name = rtol_floor(problem)
+        sheet.add("rtol", number(floor), name.partition(",")[0])
     else:
         sheet.add("rtol", number(fmt.element.eps) + share, f"the same, in ULPs of {fmt.element}")
     sheet.omits = "every scale that a group can have, and the codes that saturate under it"
     return sheet
 
 
-_SUBNORMAL = "among subnormal numbers the step stops shrinking"
+_SUBNORMAL = "for subnormal values"

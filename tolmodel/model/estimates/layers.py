@@ -56,7 +56,7 @@ def _cast_inputs(sheet: Estimate, run: Run, size: str) -> list[str]:
     return ["inputs"]
 
 
-def of_softmax(problem: Problem, *, logarithm: bool) -> Estimate:
+def of_softmax(problem: Problem, *, logarithm: bool, one_result: bool) -> Estimate:
     """The relative error of a softmax is the absolute error of its logarithm."""
     sheet, sides, n = Estimate(omits=_OMITS), _sides(problem), problem["n"]
     run, spread = sides[0], _deviation(problem)
@@ -78,14 +78,14 @@ def of_softmax(problem: Problem, *, logarithm: bool) -> Estimate:
         sheet.add_pair(problem, [number(run.kernel.out_dtype.smallest_subnormal)], parts)
         return sheet
     parts += _narrow(sheet, sides, ["1", f"{size} / 2", *["1"] * (DIFFERENCES in run.stored)])
-    if log < 2 * spread**2:
+    if not one_result or log < 2 * spread**2:
         return sheet.add_pair(problem, parts, [])
     # No result is near zero, so rtol can carry an absolute error.
     return sheet.add_pair(problem, [], [f"({' + '.join(parts)}) / {size}"])
 
 
 def of_norm(problem: Problem, *, centred: bool) -> Estimate:
-    """The root halves the sum's relative error. The mean's error does not shrink with the result."""
+    """The root halves the sum's relative error. The mean's error stays where a result is small."""
     sheet, sides, n = Estimate(), _sides(problem), problem["n"]
     run, (mean, _), spread = sides[0], moments(problem.inputs[0]), _deviation(problem)
     u, both = half_ulp(run.accum), " * sqrt(2)" * (len(sides) > 1)
@@ -119,8 +119,8 @@ def of_attention(problem: Problem) -> Estimate:
     scores, u = q * k * problem["score_scale"] * math.sqrt(width), half_ulp(run.accum)
     sheet.add_z(problem)
     # The rows that set atol: the shortest, or the one in a run whose weights are most uneven.
-    top = scores * math.sqrt(2 * math.log(n * max(problem.numel // width, 1) / problem.flake_rate))
-    keys = 2 if problem["causal"] else 1 + n * math.exp(min(scores**2 / 2, 50) - min(top, 100))
+    top = scores * math.sqrt(2 * math.log(n * max(problem.numel // width, 1)))
+    keys = 1 if problem["causal"] else 1 + n * math.exp(min(scores**2 / 2, 50) - min(top, 100))
     keys = min(keys**2, n)
     why = "the deviation of a result, in the row that leans on the fewest keys"
     sheet.add("size", f"{number(v)} / sqrt({number(keys)})", why)

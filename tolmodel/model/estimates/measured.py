@@ -21,11 +21,11 @@ def of_deviations(problem: Problem, dist: ScenarioMixture, sources: str) -> Esti
 
     steepest = rest(0) / (dist.mean_magnitude or np.inf)
     slope = min(np.linspace(0, steepest, 33), key=lambda x: rest(x) + x * dist.mean_magnitude)
-    sheet = Estimate(omits="each element's own deviation, and how well the runs tell it")
+    sheet = Estimate(omits="each element's own deviation")
     reach = np.max(dist.error.cap / np.maximum(np.sqrt(dist.error.variance), 1e-300))
     sheet.add_z(problem, most=number(reach) if 0 < reach < 8 else "")
-    why = "the deviation of the noisiest results, measured by replaying each rounding"
-    sheet.add("sigma", number(rest(slope)), why + f": {sources}" * bool(sources))
+    why = "the noisiest results' deviation, measured by replaying each rounding"
+    sheet.add("sigma", number(rest(slope)), why + f". By variance: {sources}" * bool(sources))
     if slope:
         sheet.add("slope", number(slope), "how that deviation grows with the result")
     if jump := float(np.max(dist.error.bias_radius)) * dist.unit:

@@ -9,21 +9,29 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 from scipy.special import pdtrc
 
-from tolmodel.describe.inputs import Given
+from tolmodel.describe.inputs import Given, Input
 from tolmodel.describe.problem import Problem
-from tolmodel.formats import Format
-from tolmodel.model.estimates.arithmetic import RMS, Estimate, half_ulp, moments, number
+from tolmodel.formats import Format, fp32
+from tolmodel.formats.scaled import Scaled
+from tolmodel.model.estimates.arithmetic import (
+    MEAN,
+    RMS,
+    Estimate,
+    code_step,
+    half_ulp,
+    moments,
+    number,
+)
 from tolmodel.model.fit import rtol_floor
 from tolmodel.model.numerics import least_count
 from tolmodel.model.sums.comparison import Side
 from tolmodel.model.sums.summation_trees import Level, Plan
 
-# The mean of an ULP over a binade, as a share of its largest: 1 / (2 ln 2).
-_MEAN = f"{1 / (2 * math.log(2)):.2f}"
 # A source under this share of the largest is left out.
 _MINOR = 1 / 5
 
@@ -41,7 +49,7 @@ class Source:
     why: str
     absolute: str
     relative: str
-    omits: str = "that a larger partial sum errs more"
+    omits: str = "each partial sum's own size"
     # The chance that a result has any such error.
     chance: float = 1.0
 
@@ -72,7 +80,9 @@ def of_sum(problem: Problem, sides: Sequence[Side], n: int) -> Estimate:
     )
     if not one_signed:
         over = f" / {divisor}" * (divisor > 1)
-        sheet.add("size", f"{number(deviation)} * sqrt({n}){over}", "the deviation of a result")
+        sheet.add(
+            "size", f"{number(deviation)} * sqrt({n}){over}", "a result's deviation, from a term's"
+        )
     sources = [x for side in sides for x in of_side(sheet, side, terms)]
     sources += _of_inputs(problem, sides, terms)
     absolute, relative = write(sheet, problem, sources, one_signed)
@@ -82,7 +92,7 @@ def of_sum(problem: Problem, sides: Sequence[Side], n: int) -> Estimate:
         why = f"the product is cast to {late[0]} before a bias as large cancels it"
         sheet.add(
             "early",
-            f"{half_ulp(late[0])} * z * min(size, {number(moments(problem['bias'])[1])}) * {_MEAN}",
+            f"{half_ulp(late[0])} * z * min(size, {number(moments(problem['bias'])[1])}) * {MEAN}",
             why,
         )
         bias.append("early")
@@ -96,7 +106,7 @@ def of_sum(problem: Problem, sides: Sequence[Side], n: int) -> Estimate:
 def write(
     sheet: Estimate, problem: Problem, sources: Sequence[Source], one_signed: bool, most: int = 3
 ) -> tuple[list[str], list[str]]:
-    """Add a line for the `most` largest sources, and give their parts of atol / size and of rtol."""
+    """Add a line for the `most` largest sources. Gives their parts of atol / size and of rtol."""
     merged = [
         # Two sides that err alike do so independently.
         replace(source, scale=f"{source.scale} * sqrt(2)", why=f"{source.why}, on both sides")
@@ -107,7 +117,7 @@ def write(
     merged.sort(key=lambda source: -_weight(sheet, source, one_signed))
     least = _MINOR * max((_weight(sheet, source, one_signed) for source in merged), default=0)
     kept = [source for source in merged[:most] if _weight(sheet, source, one_signed) > least]
-    names = []
+    names: list[str] = []
     for source in kept:
         names.append(source.name + str(len(names) + 1) * (source.name in names))
         sheet.add(names[-1], source.scale, source.why)
@@ -118,6 +128,8 @@ def write(
         if x.absolute and not one_signed
     ]
     relative = [x.relative.format(name) for name, x in zip(names, kept, strict=True) if x.relative]
+    if one_signed and len(relative) > 1 and all(x.name == "noise" for x in kept):
+        relative = [f"hypot({', '.join(relative)})"]
     sheet.omits = kept[0].omits if kept else sheet.omits
     return absolute, relative
 
@@ -172,8 +184,11 @@ def _of_plan(plan: Plan, terms: Terms, last_is_cast: bool) -> Iterator[Source]:
             )
         else:
             tree = all(level.span <= 2 * level.part for level in levels)
+            if tree and 1 < len(levels) <= 3 and not terms.one_signed:
+                # So short a tree errs like a sequence.
+                levels, tree = [replace(levels[-1], part=levels[0].part)], False
             for level in levels[-1:] if tree else levels:
-                last = last_is_cast and level is plan[-1]
+                last = last_is_cast and level.span == plan[-1].span
                 yield from _of_additions(level, len(levels) if tree else 1, terms, last)
 
 
@@ -183,7 +198,9 @@ def _inexact(fmt: Format, terms: Terms, span: int) -> float:
     A term of p bits leaves the sum's grid if it is under 2^p of that grid's steps.
     """
     reach = span if terms.one_signed else math.sqrt(span)
-    return span * min(reach * 2.0 ** (terms.precision - fmt.precision), 1)
+    share = min(reach * 2.0 ** (terms.precision - fmt.precision), 1)
+    # Terms that stay near their mean are never that small.
+    return span * (share if terms.spread > 1 / 4 or share > 1 / 4 else 0)
 
 
 def _at_most(mean: float, rate: float) -> int:
@@ -212,7 +229,7 @@ def _of_additions(level: Level, depth: int, terms: Terms, last_is_cast: bool) ->
         shares = (
             (f"{{}} * {{z}} / sqrt({count})", "{}") if tree else ("{} * {z} / sqrt(12)", "{} / 2")
         )
-        yield Source("lost", f"{_MEAN} * {u} * {count}", f"{what}, each cut toward zero", *shares)
+        yield Source("lost", f"{MEAN} * {u} * {count}", f"{what}, each cut toward zero", *shares)
     elif terms.one_signed and not (tree or stochastic) and count * fmt.unit_roundoff > 2:
         why = f"the share lost once a term is under half an ULP of the {fmt} sum"
         yield Source("stall", f"1 - 1 / ({count} * {u})", why, "", "{}", "where the sum stalls")
@@ -221,7 +238,7 @@ def _of_additions(level: Level, depth: int, terms: Terms, last_is_cast: bool) ->
     ):
         why = f"{what}; like terms repeat their error"
         yield Source(
-            "repeats", f"{_MEAN} * {u} * {count} / 4", why, "", "{}", "the very bits of the terms"
+            "repeats", f"{MEAN} * {u} * {count} / 4", why, "", "{}", "the very bits of the terms"
         )
     elif terms.one_signed:
         # A tree's levels halve in weight. Rare large terms make as few independent groups.
@@ -259,13 +276,17 @@ def _of_matrix_unit(level: Level, terms: Terms) -> Iterator[Source]:
         return
     every, inexact = math.ceil(level.span / core.width), _inexact(level.format, terms, level.span)
     steps = min(every, _at_most(inexact, terms.rate))
+    share = max(1 - core.aligned.eps / level.format.eps, 1 / every)
     why = f"a tensor core cuts the sum toward zero every {core.width} products"
-    why += f"; up to {steps:,} of those steps lose bits" * (steps < every)
+    why += (
+        f"; up to {steps:,} of those steps lose bits" if steps < every else f", so {steps:,} times"
+    )
+    why += f"; {share:.2g} of each cut is left after aligning"
     # Only bits that the alignment kept can be lost, and at least one carry's.
     # The partial sums add up to S / 2 for each step, give or take size / sqrt(12).
     lost = Source(
         "lost",
-        f"{_MEAN} * {u} * {steps} * {max(1 - core.aligned.eps / level.format.eps, 1 / every):.2g}",
+        f"{MEAN} * {u} * {steps} * {share:.2g}",
         why,
         "{} * {z} / sqrt(12)",
         "{} / 2",
@@ -277,7 +298,7 @@ def _of_matrix_unit(level: Level, terms: Terms) -> Iterator[Source]:
         f"it cuts {cut:,} products to {core.fraction_bits} fraction bits",
         half_ulp(core.aligned),
     )
-    cuts = replace(lost, name="cuts", scale=f"{_MEAN} * {grid} * {cut}", why=why)
+    cuts = replace(lost, name="cuts", scale=f"{MEAN} * {grid} * {cut}", why=why)
     if not terms.one_signed:
         # A cut errs twice as much as a rounding, and here with either sign.
         cuts = replace(cuts, scale=f"2 * {RMS} * {grid} * sqrt({cut})")
@@ -285,11 +306,30 @@ def _of_matrix_unit(level: Level, terms: Terms) -> Iterator[Source]:
     yield from (lost, cuts)
 
 
+def _code_error(n: int, fmt: Format, source: Input) -> str:
+    """The relative RMS error of one operand. Evenly spaced codes err by their step / sqrt(12)."""
+    if not isinstance(fmt, Scaled) or not (fmt.is_integer or fmt.precision < 3):
+        return f"{RMS} * {half_ulp(fmt)}"
+    group = fmt.run or (n if fmt.scaling == "row" else n * n)
+    return f"{code_step(fmt, source, group)} / {number(math.sqrt(12) * (moments(source)[1] or 1))}"
+
+
 def _of_inputs(problem: Problem, sides: Sequence[Side], terms: Terms) -> Iterator[Source]:
     """Operands that one side rounds and the other may not."""
     kernel, operands = sides[0].kernel, len(problem.dtypes)
     fmt = kernel.input_precision or sides[0].maybe_narrowed
     truncates = fmt is not None and kernel.input_rounding != "nearest"
+    if problem.reference.kind == "unquantized" and any(
+        isinstance(x, Scaled) for x in problem.dtypes
+    ):
+        errors = ", ".join(map(partial(_code_error, terms.n), problem.dtypes, problem.inputs))
+        yield Source(
+            "codes", f"hypot({errors})", "quantising the operands", "{} * {z}", "", "each scale"
+        )
+        return
+    if any(isinstance(x, Scaled) and x.has_float_scale for x in problem.dtypes):
+        # Beside a 16-bit operand, codes times their scales are read back into its format.
+        fmt = next((x for x in problem.dtypes if 8 <= x.precision < fp32.precision), fmt)
     if problem.reference.kind == "unquantized":
         fmt = min(filter(None, (fmt, *problem.dtypes)), key=lambda fmt: fmt.precision)
     elif (
@@ -313,4 +353,4 @@ def _of_inputs(problem: Problem, sides: Sequence[Side], terms: Terms) -> Iterato
     )
     if truncates:
         why = "truncating them instead shrinks every product"
-        yield Source("shrink", f"{_MEAN} * {half_ulp(fmt)} * {operands}", why, "", "{}", omits)
+        yield Source("shrink", f"{MEAN} * {half_ulp(fmt)} * {operands}", why, "", "{}", omits)

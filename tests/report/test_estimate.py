@@ -1,0 +1,146 @@
+"""The reviewer's arithmetic: it runs, it lands near the solver's pair, and every text holds it."""
+
+import ast
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import tolmodel
+from tolmodel import normal, uniform
+
+NAMES = vars(math) | {"min": min, "max": max, "abs": abs, "__builtins__": {}}
+NEAR = [
+    ("sr_mean", "bf16", {"n": 100_000}),
+    ("sr_mean", "e4m3", {"n": 1000, "reference": "kernel"}),
+    ("cast", "e5m2", {"rounding": "stochastic"}),
+    ("ulp", "fp16", {"ulps": 3, "scale": 10}),
+    ("sum", "bf16", {"n": 4096, "reference": "exact"}),
+    ("sum", "fp32", {"n": 3000}),
+    ("mean", "fp16", {"n": 500, "accum_dtype": "fp16", "order": "sequential"}),
+    ("all_reduce", "bf16", {"world_size": 8}),
+    ("matmul", "bf16", {"k": 4096, "split_k": 4, "partial_dtype": "bf16"}),
+    ("matmul", "fp16", {"k": 4096, "hardware": "h100", "out_dtype": "fp32", "reference": "exact"}),
+    ("matmul", "fp32", {"k": 512, "input_precision": "tf32", "reference": "exact"}),
+    ("matmul", "int8", {"k": 1024, "scaling": "row", "reference": "unquantized"}),
+    ("softmax", "fp16", {"n": 4096}),
+    ("log_softmax", "bf16", {"n": 4096}),
+    ("attention", "bf16", {"seq_len": 1024, "head_dim": 64, "reference": "exact"}),
+    ("quantize", "int8", {"reference": "exact"}),
+]
+OTHERS = [
+    ("sum", "bf16", {"n": 300, "accum_dtype": "bf16", "inputs": tolmodel.constant(0.1)}),
+    ("sum", "fp32", {"n": 1}),
+    ("sum", "fp32", {"inputs": np.zeros((0, 4), np.float32)}),
+    ("sum", "fp32", {"inputs": np.zeros((3, 4), np.float32)}),
+    ("sum", "fp16", {"n": 20_000, "accum_dtype": "fp16", "inputs": uniform(0, 1)}),
+    ("sr_mean", "bf16", {"n": 3000, "random_bits": 3, "order": "sequential", "out_dtype": "bf16"}),
+    ("layer_norm", "bf16", {"n": 64, "inputs": (normal(3, 1),) * 3, "reference": "unquantized"}),
+    ("softmax", "fp32", {"inputs": np.float32([[0, -np.inf, 3]])}),
+    ("logsumexp", "bf16", {"n": 1}),
+    ("matmul", "e4m3", {"k": 256, "bias": normal(), "split_k": 2, "library": "triton"}),
+]
+
+
+def mlp(x, up, down):
+    return torch.nn.functional.gelu(x @ up) @ down
+
+
+@pytest.fixture(scope="module")
+def traced():
+    source = torch.Generator().manual_seed(0)
+    shapes = (32, 128), (128, 256), (256, 64)
+    args = [(torch.randn(s, generator=source) / s[0] ** 0.5).bfloat16() for s in shapes]
+    return tolmodel.recommend_for(mlp, *args)
+
+
+def executed(lines):
+    values = {}
+    for line in lines:
+        values[line.name] = eval(line.formula, NAMES | values)
+        assert values[line.name] == pytest.approx(line.value)
+    return values
+
+
+def check_texts(tol):
+    values = executed(tol.estimate)
+    assert len(tol.estimate) <= 10
+    screen, docstring, comment = tol.explain(), tol.docstring(), tol.comment()
+    assert len(screen.splitlines()) <= 40 < len(tol.explain(full=True).splitlines())
+    assert max(map(len, (docstring + "\n" + comment).splitlines())) <= 88
+    assert ast.literal_eval(f'"""{docstring}"""') == docstring
+    assert not ast.parse(comment).body
+    assert all(line.formula in text for line in tol.estimate for text in (screen, tol.markdown()))
+    # The docstring's own lines, pasted into Python, give the same numbers.
+    block, pasted = docstring.split("\n\n")[1], dict(NAMES)
+    exec(re.sub(r"(?m)^    ", "", block), pasted)
+    assert {name: pasted[name] for name in values} == values
+    for text in (screen, docstring, comment, tol.markdown()):
+        assert "gain" in text
+    return values
+
+
+@pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
+@pytest.mark.parametrize(("op", "dtype", "description"), NEAR)
+def test_the_estimate_is_within_2x_of_the_pair(op, dtype, description):
+    tol = tolmodel.recommend(op, dtype, **description)
+    values = check_texts(tol)
+    for name in ("atol", "rtol"):
+        assert tol[name] / 2 <= values[name] <= 2 * tol[name]
+
+
+@pytest.mark.filterwarnings("ignore::tolmodel.ToleranceWarning")
+@pytest.mark.parametrize(("op", "dtype", "description"), OTHERS)
+def test_the_text_says_where_the_solver_differs(op, dtype, description):
+    tol = tolmodel.recommend(op, dtype, **description)
+    values, text = check_texts(tol), " ".join(tol.docstring().split())
+    for name in ("atol", "rtol"):
+        differs = not tol[name] / 1.1 <= values[name] <= 1.1 * tol[name]
+        assert bool(re.search(rf"The solver's [^:]*{name} is [^:]*: it also", text)) == differs
+
+
+def test_a_traced_estimate_starts_from_the_measured_deviation_and_names_its_setting(traced):
+    values = check_texts(traced)
+    assert traced.atol / 2 <= values["atol"] <= 2 * traced.atol
+    assert re.search(r"mm \d+%; gelu \d+%", traced.estimate[1].why)
+    for text in (traced.explain(), traced.docstring(), traced.comment(), traced.markdown()):
+        text = " ".join(text.replace("#", "").split())
+        assert "output of mlp" in text
+        assert "bfloat16 (128, 256)" in text
+
+
+def test_the_assumption_that_moves_the_band_most_really_does():
+    tol = tolmodel.recommend("all_reduce", "bf16", world_size=8)
+    text = " ".join(tol.docstring().split())
+    factor = float(
+        re.search(r"most: accum_dtype='float32' would make it ([\d.]+)x narrower", text)[1]
+    )
+    wide = tolmodel.recommend("all_reduce", "bf16", world_size=8, accum_dtype="fp32")
+    size = math.sqrt(8 * 2 / math.pi)
+    assert (tol.atol + tol.rtol * size) / (wide.atol + wide.rtol * size) == pytest.approx(
+        factor, 0.5
+    )
+
+
+def test_markdown_folds_the_details():
+    shown, _, folded = tolmodel.recommend("sum", "bf16", n=64).markdown().partition("<details>")
+    assert "atol =" in re.sub(" +", " ", shown)
+    assert "steps" in folded
+    assert "steps" not in shown
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "description", "advice"),
+    [
+        ("sum", "bf16", {"n": 64, "reference": "exact"}, "Widen actual"),
+        ("sum", "bf16", {"n": 64}, None),
+        ("sum", "fp64", {"n": 64, "reference": "exact"}, None),
+        ("sr_mean", "bf16", {"n": 64}, None),
+        ("sum", "fp32", {"n": 64, "reference": {"out_dtype": "bf16"}}, "Widen expected"),
+    ],
+)
+def test_advice_to_widen_appears_only_where_formats_differ(op, dtype, description, advice):
+    text = tolmodel.recommend(op, dtype, **description).explain()
+    assert re.findall(r"Widen \w+", text) == [advice] * bool(advice)
