@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The demo takes the torch that the tests pin.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: demo test notebooks pairs
+.PHONY: demo test notebooks pairs reference
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ test: .venv/.dev
 # Run after a pair has moved, so that the stored outputs follow.
 notebooks: .venv/.dev
 	$(BIN)/python notebooks/execute.py
+
+reference: .venv/.dev
+	$(BIN)/python docs/reference.py
 
 pairs: .venv/.dev
 	$(BIN)/python tests/test_pairs.py

@@ -1,10 +1,13 @@
 """Every python block of the manual runs: each page top to bottom, in one namespace."""
 
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
 import pytest
+
+import tolmodel
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,3 +35,11 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_current_and_has_every_public_name():
+    stored = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert runpy.run_path(str(ROOT / "docs/reference.py"))["page"]() == stored, "make reference"
+    headings = " ".join(re.findall(r"(?m)^## .*", stored))
+    names = {*tolmodel.__all__, *(f"plot.{name}" for name in tolmodel.plot.__all__)}
+    assert names - set(re.findall(r"`([\w.]+)", headings)) == {"__version__", "plot"}

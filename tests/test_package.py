@@ -14,7 +14,7 @@ sys.modules.update(torch=None, matplotlib=None)
 import tolmodel
 assert tolmodel.__file__.startswith(sys.argv[1])
 tol = tolmodel.recommend(op="sr_mean", dtype=tolmodel.bf16, n=100_000)
-assert tol.rtol < 1e-4 and "Binomial" in tol.explain()
+assert tol.rtol < 1e-4 and "Binomial" in tol.explain(full=True)
 for call in (tolmodel.verify, tolmodel.plot.window):
     try:
         call(tol)

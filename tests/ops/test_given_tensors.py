@@ -194,7 +194,7 @@ def test_a_truncating_cast_is_caught_only_where_it_changes_the_result():
 
 def test_an_index_is_explained():
     tol = recommend("index_add", inputs=(torch.arange(64) % 4, torch.ones(64).half()))
-    assert "<int64 (64,)>" in tol.explain()
+    assert "<int64 (64,)>" in tol.explain(full=True)
     assert "index" in tol.docstring()
 
 

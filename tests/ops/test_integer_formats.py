@@ -249,7 +249,7 @@ def test_the_command_line_and_the_text(capsys):
     tol = eval(record["call"])
     assert [fmt.scaling for fmt in tol.problem.dtypes] == ["row", (128, 128)]
     assert record["figures"]["max_nmse"] == tol.max_nmse
-    assert "128 consecutive values of 128 rows" in " ".join(tol.explain().split())
+    assert "128 consecutive values of 128 rows" in " ".join(tol.explain(full=True).split())
 
 
 @pytest.mark.parametrize(

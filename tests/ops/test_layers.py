@@ -136,8 +136,8 @@ def test_describing_the_kernel_removes_an_allowance_that_torch_needs(op, dim):
     assert used(default, function(x, dim), expected) <= 1
     assert used(described, function(x.float(), dim).bfloat16(), expected) <= 1
     assert used(described, function(x, dim), expected) > 1
-    assert "remove this allowance" in " ".join(default.explain().split())
-    assert "allowance" not in described.explain()
+    assert "remove this allowance" in " ".join(default.explain(full=True).split())
+    assert "allowance" not in described.explain(full=True)
 
 
 def test_a_peaked_softmax_keeps_a_narrow_rtol():

@@ -148,7 +148,7 @@ def test_case_14_shuffled_scales_fail():
     names = ("min_cosine", "min_snr_db", "max_nmse", "max_mean_error")
     record = json.loads(json.dumps(tol.to_dict()))
     assert record["figures"] == {name: getattr(tol, name) for name in names}
-    assert f"{tol.min_cosine}" in tol.explain()
+    assert f"{tol.min_cosine}" in tol.explain(full=True)
     assert eval(record["call"]) == pickle.loads(pickle.dumps(tol))
     assert tol.max_flips is None
 

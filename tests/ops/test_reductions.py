@@ -193,7 +193,9 @@ def test_the_default_rate_holds_for_a_few_terms(n, std, order):
 def test_a_named_gpu_means_torchs_narrow_scan():
     on_gpu = recommend("cumsum", "bf16", n=64, hardware="h100")
     assert on_gpu.problem.kernel.accum_dtype == tolmodel.bf16
-    assert "On a GPU torch keeps it in bfloat16" in recommend("cumsum", "bf16", n=8).explain()
+    assert "On a GPU torch keeps it in bfloat16" in recommend("cumsum", "bf16", n=8).explain(
+        full=True
+    )
 
 
 @pytest.mark.parametrize("gpu", ["v100", "a100", "ada", "h100", "b200", "mi300"])
@@ -205,7 +207,7 @@ def test_the_default_hardware_covers_each_gpu(dtype, gpu):
 
 
 def test_the_cublas_flag_is_named_with_its_pair():
-    text = recommend("matmul", "bf16", k=64).explain()
+    text = recommend("matmul", "bf16", k=64).explain(full=True)
     narrow = recommend("matmul", "bf16", k=64, split_k=16, reduce_dtype="bf16")
     assert "allow_bf16_reduced_precision_reduction" in text
     assert f"atol={narrow.atol:g}" in text

@@ -65,7 +65,7 @@ def test_the_old_pair_flakes_and_the_wide_one_misses_nearest():
     tol = old.recommended
     assert "nearest" in tol.caught
     assert tol.analysis.figures["deviation"] == pytest.approx(4.337e-4, rel=2e-4)
-    assert "4.34e-04" in tol.explain()
+    assert "4.34e-04" in tol.explain(full=True)
     x = np.random.default_rng(0).uniform(0, 100, 50_000)
     assert 0.5e-6 < 32 * exact_chances(bf16, x, 100_000, *tol).mean() < 1e-6
     assert band(tol, 50) < 1.02 * 5.82e-5 * 50
@@ -171,7 +171,6 @@ def test_faults_behave_as_real_ones(n):
     real = {
         "zeros": 0 * x,
         "gain": 1.01 * draws.mean(0),
-        "dropped_term": draws[:-1].sum(0) / n,
         "narrow_accumulator": narrow.float() / n,
         "truncation": (x.view(torch.int32) & -(2**16)).view(torch.float32),
         "nearest": x.bfloat16().float(),

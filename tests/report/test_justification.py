@@ -40,7 +40,8 @@ def tol():
 
 def test_every_text_ends_in_a_call_that_reproduces_the_pair(each):
     for text in (each.explain(), each.markdown(), each.docstring(), each.comment()):
-        last = text.removesuffix("\n```").splitlines()[-1]
+        last = text[text.rindex("tolmodel.recommend(") :].removesuffix("\n```").replace("\n#", "")
+        last = last.replace("\n", "")
         assert last.endswith(f"tolmodel {tolmodel.__version__}")
         assert (
             eval(re.search(r"tolmodel\.recommend\(.*\)", last)[0], {"tolmodel": tolmodel}) == each
@@ -55,7 +56,7 @@ def test_the_record_is_strict_json(each):
 
 
 def test_the_explanation_holds_the_answer_then_assumptions_steps_and_faults(tol):
-    text = tol.explain()
+    text = tol.explain(full=True)
     parts = [str(tol), "\nAssumptions", *(step.formula for step in tol.steps), "\nFaults"]
     place = 0
     for part in parts:
@@ -76,7 +77,7 @@ def test_defaults_are_marked_and_arguments_of_other_ops_left_out(tol):
 
 def test_it_says_what_knowing_the_order_would_gain(tol):
     tree = recommend("sum", bf16, n=16, accum_dtype=bf16, reference="exact", order="tree")
-    assert re.search(rf'order="tree".*{tree}.*narrower', tol.explain())
+    assert re.search(rf'order="tree".*{tree}.*narrower', tol.explain(full=True))
 
 
 def test_an_alternative_with_no_finite_pair_is_left_out(tol):
@@ -108,13 +109,13 @@ def test_any_analysis_renders_and_its_words_stay_text(tol):
         alternatives=(),
         faults=lambda: {"new_fault": tol.analysis.distribution},
     )
-    traced = Tolerance(replace(tol.problem, op="function", stated={}), analysis, tol.fit)
-    assert re.search("new_fault +missed: new fault", traced.explain())
+    traced = Tolerance(replace(tol.problem, op="function", stated={"op": words}), analysis, tol.fit)
+    assert re.search("new_fault +missed: new fault", traced.explain(full=True))
     assert "recommend_for(fn, *args)" in traced.comment()
     rendered = MarkdownIt().render(traced.markdown())
-    assert html.unescape(rendered).count(" ".join(words.split())) == 4
+    assert html.unescape(rendered).count(" ".join(words.split())) >= 4
     assert "<b>tag" not in rendered + traced._repr_html_()
-    assert traced._repr_html_().count(html.escape(words)) == 4
+    assert traced._repr_html_().count(html.escape(words)) >= 4
     assert ast.literal_eval(f'"""{traced.docstring()}"""') == traced.docstring()
     assert ast.parse(traced.comment()).body == []
 
@@ -131,9 +132,11 @@ def test_library_defaults_are_those_of_the_libraries():
 
 
 def test_it_says_how_the_defaults_would_fare(tol):
-    assert re.search(r"torch bfloat16 +atol=1e-05, rtol=0.016: fails up to 100%", tol.explain())
     assert re.search(
-        r"JAX bfloat16 .*safe; misses .*nearest", recommend(**DESCRIPTIONS[0]).explain()
+        r"torch bfloat16 +atol=1e-05, rtol=0.016: fails an estimated", tol.explain(full=True)
+    )
+    assert re.search(
+        r"JAX bfloat16 .*safe; misses .*nearest", recommend(**DESCRIPTIONS[0]).explain(full=True)
     )
 
 

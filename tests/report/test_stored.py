@@ -33,7 +33,7 @@ def test_a_described_tolerance_is_small_and_names_no_private_class(op, dtype, de
     assert len(data) < 4096
     names = [x for _, x, _ in pickletools.genops(data) if str(x).startswith("tolmodel")]
     assert names == [tolmodel.Tolerance.__module__]
-    assert pickle.loads(data).explain() == tol.explain()
+    assert pickle.loads(data).explain(full=True) == tol.explain(full=True)
 
 
 def test_another_releases_pair_is_kept_and_the_text_says_so():
@@ -41,7 +41,7 @@ def test_another_releases_pair_is_kept_and_the_text_says_so():
     tol = tolmodel.Tolerance.__new__(tolmodel.Tolerance)
     tol.__setstate__(state)
     assert tuple(pickle.loads(pickle.dumps(tol))) == (0.5, 0.25)
-    assert "9.9 stored" in tol.explain()
+    assert "9.9 stored" in tol.explain(full=True)
 
 
 def test_the_first_releases_pickles_open_whole(tmp_path):
@@ -60,5 +60,5 @@ def test_the_first_releases_pickles_open_whole(tmp_path):
         (pair, basis, caught), tol = pickle.loads(path.read_bytes())
         assert (tuple(tol), tol.basis) == (pair, basis)
         assert ("zeros" in caught) == ("zeros" in tol.caught)
-        assert f"atol={pair[0]!r}" in tol.explain()
+        assert f"atol={pair[0]!r}" in tol.explain(full=True)
         assert pickle.loads(pickle.dumps(tol)) == tol

@@ -55,7 +55,7 @@ def test_an_undescribed_product_names_the_argument_for_tf32():
     a = torch.randn(32, 32)
     tol = recommend_for(torch.mm, a, a, **EXACT)
     assert used(cut(a) @ cut(a), a.double() @ a.double(), *tol) > 10
-    assert "input_precision='tf32'" in tol.explain()
+    assert "input_precision='tf32'" in tol.explain(full=True)
 
 
 def test_equal_operands_are_cut_alike():

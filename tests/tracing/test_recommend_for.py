@@ -68,7 +68,7 @@ def test_it_is_an_ordinary_tolerance():
     assert tolmodel.audit(tol, atol=1e-5, rtol=1.6e-2).flaky
     assert "zeros" in tolmodel.audit(tol, atol=100, rtol=0).missed
     assert tol.basis == "simulated"
-    assert "tail" in tol.explain()
+    assert "tail" in tol.explain(full=True)
     assert "recommend_for(fn, *args)" in tol.markdown()
     assert json.loads(json.dumps(tol.to_dict()))["atol"] == tol.atol
     assert {tol, recommend_for(mlp, x, w)} == {tol}

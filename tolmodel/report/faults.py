@@ -53,7 +53,7 @@ class Judged:
 
     @property
     def missed(self: Any) -> tuple[str, ...]:
-        """The faults that it does not."""
+        """The faults that it does not reject so surely."""
         return tuple(name for name in self.catch_rates if name not in self.caught)
 
 

@@ -64,7 +64,7 @@ def docstring(tol: Solution) -> str:
             *paragraph(*_assumed(tol)),
             *paragraph(*_seen(tol), *warnings),
             "",
-            *wrapped(_origin(tol), _CODE_WIDTH, "", "    "),
+            *_origin(tol, "", "    "),
         ]
     )
 
@@ -78,19 +78,22 @@ def comment(tol: Solution) -> str:
         f"{pair(*tol)}: {claim}.",
         f"{arithmetic.deciding(tol)}.",
         f"Smallest gain that fails: {percent(tol.smallest_gain)}.",
-        _origin(tol),
     ]
-    return "\n".join(
-        line for text in sentences for line in wrapped(one_line(text), _CODE_WIDTH, "# ", "#   ")
-    )
+    lines = [x for text in sentences for x in wrapped(one_line(text), _CODE_WIDTH, "# ", "#   ")]
+    return "\n".join([*lines, *_origin(tol, "# ", "#   ")])
 
 
 def bits_caught(tol: Solution) -> int:
     return faults.bits_caught(tol._faults, tol.problem.numel, *tol)
 
 
-def _origin(tol: Solution) -> str:
-    return f"From {code.call(tol.problem)} in {code.VERSION}"
+def _origin(tol: Solution, start: str, indent: str) -> list[str]:
+    """The call, broken only where Python allows it, and the version."""
+    lines = wrapped(f"From {one_line(code.call(tol.problem))}", _CODE_WIDTH, start, indent)
+    last = f"{lines[-1]} in {code.VERSION}"
+    return (
+        [*lines[:-1], last] if len(last) <= _CODE_WIDTH else [*lines, f"{indent}in {code.VERSION}"]
+    )
 
 
 def _is_traced(tol: Solution) -> bool:
@@ -124,7 +127,7 @@ def _assumed(tol: Solution) -> list[str]:
     labels = [label for label, _ in assumptions(problem, analysis)]
     kernel = [label for label in labels if label.partition("=")[0] in shown]
     effects = [" would make it ".join(arithmetic.effect(*x)) for x in arithmetic.effects(tol)[:3]]
-    uncovered = [one.when for one in analysis.alternatives if one.cause and not one.unusual]
+    uncovered = [one.when for one in tol._caveats]
     allowances = [x.partition(". ")[0] for x in analysis.assumptions if x.startswith("Allows for")]
     sentences = [
         kernel and f"It assumes {', '.join(kernel)}",
