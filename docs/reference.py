@@ -26,11 +26,18 @@ CONFIG = {
 
 
 def page():
-    package = griffe.load("tolmodel", search_paths=[PAGE.parents[1]], docstring_parser="google", docstring_options={"warnings": False})
+    package = griffe.load(
+        "tolmodel",
+        search_paths=[PAGE.parents[1]],
+        docstring_parser="google",
+        docstring_options={"warnings": False},
+    )
     names = [name for name in tolmodel.__all__ if name not in ("__version__", "plot")]
     first = ["recommend", "check", "locate", "Tolerance"]
     names.sort(key=lambda name: (first.index(name) if name in first else len(first), name.lower()))
-    parts = ["# Reference\n\nEvery public name, from its docstring. `make reference` writes this page."]
+    parts = [
+        "# Reference\n\nEvery public name, from its docstring. `make reference` writes this page."
+    ]
     formats = []
     for name in [*names, *(f"plot.{name}" for name in tolmodel.plot.__all__)]:
         found = package[name]

@@ -90,8 +90,8 @@ def recommend(op: str, dtype: object = None, **description: Unpack[_Description]
         n, k, world_size, ...: The op's sizes.
         out_dtype, accum_dtype: The result's format (`dtype`) and the accumulator's (float32).
         order: "sequential", "tree", `blocked(size)` or "any" (the default).
-        rounding, accum_rounding: "nearest" (the default), "stochastic" or "truncate"; for "cast"
-            and "quantize", also "floor".
+        rounding, accum_rounding: "nearest" (the default), "stochastic" or "truncate"; for "cast",
+            "quantize" and "matmul", also "floor".
         scaling: What shares a scale: "tensor", "row" or a block, such as 128 or (128, 128).
         split_k, partial_dtype, reduce_dtype: How many partial sums, the format that they are
             stored in, and the one that they are added in.

@@ -211,10 +211,24 @@ def test_a_cast_rounded_down(inputs):
     tolmodel.assert_close(actual, x, tol)
 
 
+@pytest.mark.parametrize("reference", ["exact", "kernel"])
+def test_a_product_whose_output_is_rounded_down(reference):
+    a, b = randn(2, 128, 256).bfloat16()
+    exact = wide(a) @ wide(b).T
+    actual = tolmodel.bf16.round(wide(a.float() @ b.float().T), "floor")
+    expected = exact if reference == "exact" else tolmodel.bf16.round(exact, "floor")
+    tol = recommend("matmul", "bf16", k=256, m=128, n=128, rounding="floor", reference=reference)
+    assert tol.rtol < 1.1 * 2**-7
+    tolmodel.assert_close(actual, expected, tol)
+
+
 def test_other_ops_refuse_floor():
     for name, op in tolmodel.ops.OPS.items():
         for argument in {"rounding", "accum_rounding", "input_rounding"} & op.arguments.keys():
-            if op.name not in ("cast", "quantize"):
+            if op.name not in ("cast", "quantize") and (op.name, argument) != (
+                "matmul",
+                "rounding",
+            ):
                 with pytest.raises(ValueError, match="'floor' is not modelled"):
                     recommend(name, "bf16", **{argument: "floor"})
 

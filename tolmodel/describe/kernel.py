@@ -107,7 +107,7 @@ def _rounding(value: Any, argument: str) -> str:
     if (rounding := any_rounding(value, argument)) == "floor":
         raise ValueError(
             f"{argument}='floor' is not modelled here: it is for the kernel under test in the ops "
-            "'cast' and 'quantize'. Choices: nearest, stochastic, truncate (which is the same as "
+            "'cast', 'quantize' and 'matmul'. Choices: nearest, stochastic, truncate (the same as "
             "floor where no value is negative)."
         )
     return rounding

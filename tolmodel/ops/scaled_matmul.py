@@ -10,7 +10,7 @@ import numpy as np
 
 from tolmodel.describe import layout, scales
 from tolmodel.describe.inputs import Constant, Distribution, Given
-from tolmodel.describe.kernel import Kernel, check_precision
+from tolmodel.describe.kernel import Kernel, any_rounding, check_precision
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Array, Format, as_float64, bf16, fp32
 from tolmodel.formats.gguf import Gguf
@@ -68,12 +68,15 @@ class ScaledMatmul(Matmul):
         **Matmul.arguments,
         **scales.SCALE_ARGUMENTS,
         "dtype": _operand_formats,
+        "rounding": any_rounding,
         "scaling": scales.as_scalings,
     }
     meanings = Matmul.meanings | scales.SCALE_MEANINGS
 
     def describe(self, stated: dict[str, Any]) -> Problem:
         problem = super().describe(stated)
+        if stated.get("rounding") == "floor" and problem["bias"] is not None:
+            raise ValueError("rounding='floor' is not modelled with a bias")
         if not _formats(problem) and stated.get("scaling", "none") in ("none", ("none",) * 2):
             if "scale_rule" in stated:
                 raise ValueError(

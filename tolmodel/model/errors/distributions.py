@@ -157,8 +157,11 @@ class _Comparison:
         self.ramp = np.maximum.reduce([*steps, np.full_like(self.magnitude, 1e-300)])
         self.reach: Any = 0.0
         self.stochastic = sum(cast.rounding == "stochastic" for cast, _ in casts)
+        # Rounding down is a shift by half a step, which cancels where both sides have it.
+        shifted = len(casts) < 2 or casts[0][0] != casts[1][0]
         for (cast, sign), step in zip(casts, steps, strict=True):
-            self.reach = self.reach + (step if cast.rounding == "stochastic" else step / 2)
+            whole = cast.rounding == "stochastic" or (cast.rounding == "floor" and shifted)
+            self.reach = self.reach + (step if whole else step / 2)
             if cast.rounding == "truncate":
                 outward = outward - sign * step / 2
         self.means = np.stack(

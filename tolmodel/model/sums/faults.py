@@ -62,7 +62,10 @@ def fault_distributions(problem: Problem, sums: Sums, side: Side) -> dict[str, S
         dists["narrow_accumulator"] = dist(
             np.where(overflows, 1e30, noise(faulty.error)), faulty.cast
         )
-    if not kernel.out_dtype.holds(kernel.reduce_dtype) and kernel.rounding != "truncate":
+    if not kernel.out_dtype.holds(kernel.reduce_dtype) and kernel.rounding not in (
+        "truncate",
+        "floor",
+    ):
         dists["truncation"] = dist(own, Cast(kernel.out_dtype, "truncate"))
     if "stochastic" in (kernel.rounding, kernel.accum_rounding):
         faulty = outcome(sums, replace(side, kernel=kernel.in_order().to_nearest()))
