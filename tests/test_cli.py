@@ -40,6 +40,7 @@ def run(capsys):
 def test_options_mirror_the_arguments(run, options, arguments):
     tol = recommend(options.split()[0], "fp16", **arguments)
     status, out, _ = run(f"recommend {options} --dtype fp16 --format comment")
+    out = out.replace("\n#", "")
     printed = eval(re.search(r"tolmodel\.recommend\(.*\)", out)[0], {"tolmodel": tolmodel})
     assert (status, printed) == (0, tol)
 

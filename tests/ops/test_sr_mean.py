@@ -168,12 +168,18 @@ def test_faults_behave_as_real_ones(n):
     narrow = torch.zeros_like(x).bfloat16()
     for draw in draws.bfloat16():
         narrow += draw
+    coins = torch.randint(
+        2, draws.shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0)
+    )
     real = {
         "zeros": 0 * x,
         "gain": 1.01 * draws.mean(0),
         "narrow_accumulator": narrow.float() / n,
         "truncation": (x.view(torch.int32) & -(2**16)).view(torch.float32),
         "nearest": x.bfloat16().float(),
+        "few_random_bits": ((x.view(torch.int32) + coins * 2**15) & -(2**16))
+        .view(torch.float32)
+        .mean(0),
     }
     dists = recommend(n=n, inputs=uniform(1, 2)).analysis.faults()
     assert dists.keys() == real.keys()

@@ -114,7 +114,7 @@ class Solution(Pair, faults.Judged):
     @usual_errstate()
     def _estimate(self) -> Estimate:
         problem, dist = self.problem, self.analysis.distribution
-        if self.analysis.steps == NOTHING_TO_COMPARE.steps:
+        if not problem.numel or self.analysis.steps == NOTHING_TO_COMPARE.steps:
             return of_nothing()
         if found := ops.of(problem).estimate(problem):
             return found

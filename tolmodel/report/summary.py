@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tolmodel import ops
+from tolmodel.platforms.hardware import UNPUBLISHED
 from tolmodel.report import arithmetic, code, faults
 from tolmodel.report.assumptions import assumptions, inputs, setting
 from tolmodel.report.layout import Page, Section, one_line, pair, percent, wrapped
@@ -128,7 +129,8 @@ def _assumed(tol: Solution) -> list[str]:
     kernel = [label for label in labels if label.partition("=")[0] in shown]
     effects = [" would make it ".join(arithmetic.effect(*x)) for x in arithmetic.effects(tol)[:3]]
     uncovered = [one.when for one in tol._caveats]
-    allowances = [x.partition(". ")[0] for x in analysis.assumptions if x.startswith("Allows for")]
+    own = [sentence for text in analysis.assumptions for sentence in text.split(". ")]
+    allowances = [x for x in own if x.startswith("Allows for") or UNPUBLISHED in x]
     sentences = [
         kernel and f"It assumes {', '.join(kernel)}",
         *(sentence.rstrip(".") for sentence in allowances),
@@ -146,4 +148,11 @@ def _seen(tol: Solution) -> list[str]:
         for verb, listed in (("Catches", tol.caught), ("Misses", tol.missed))
         if listed
     ]
-    return [*lists, faults.gain_sentence(tol.smallest_gain)]
+    # A plain product has limits on NMSE too, but they take time and few tests want them.
+    figures = tol.analysis.figures if "min_cosine" in tol.analysis.figures else {}
+    limits = ", ".join(f"{name}={value:.7g}" for name, value in figures.items())
+    return [
+        *lists,
+        faults.gain_sentence(tol.smallest_gain),
+        *[f"Other limits: {limits}"] * bool(limits),
+    ]
