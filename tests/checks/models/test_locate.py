@@ -209,6 +209,13 @@ def test_a_wider_model_is_made_to_round_as_the_candidate():
     assert model[0].up.weight.dtype == FP32
 
 
+def test_float32_inside_that_only_a_parent_rounds():
+    inner, x = nn.Linear(64, 64).to(BF16), torch.randn(16, 64).to(BF16)
+    model = nn.Sequential(Around(inner, lambda m, x: m(x)), nn.Tanh())
+    wide = Around(copy.deepcopy(inner).float(), lambda m, x: m(x.float()).to(BF16))
+    assert clean(locate(nn.Sequential(wide, nn.Tanh()), model, x)) == ["0.inner", "0", "1", ""]
+
+
 def test_the_platform_says_whether_tf32_is_rounding():
     def cut(x):
         return (x.view(torch.int32) & -(2**13)).view(FP32)

@@ -132,7 +132,11 @@ class Replay:
             dtype = torch.float64 if view.format else like.dtype
             source = torch.empty_like(like, dtype=dtype, device=host(like.device)).copy_(values)
             exact = self._runs[0].read(view) if view.store in self._replayed else self.current(like)
-            room = (source - exact.to(source)).abs_().mul_(2) if view.format else None
+            room = None
+            if view.format:
+                # What it recorded with more digits than the model has, it may yet round.
+                ends = exact.to(source), source.to(like.dtype)
+                room = torch.maximum(*((source - x).abs_() for x in ends)).mul_(2)
             if room is not None and not (room.any() or view.store.history.jumps):
                 self._planted[view.store] = view.store.history
                 return like
