@@ -216,6 +216,15 @@ def test_float32_inside_that_only_a_parent_rounds():
     assert clean(locate(nn.Sequential(wide, nn.Tanh()), model, x)) == ["0.inner", "0", "1", ""]
 
 
+def test_equal_sums_err_alike():
+    model, x = nn.Sequential(nn.Conv1d(80, 384, 3)), torch.full((1, 80, 200), -0.6)
+    x[..., :20] = torch.randn(80, 20)
+    # Term by term, which errs more than torch's own order.
+    terms = model[0].weight.data[..., None] * x[0].unfold(1, 3, 1).permute(0, 2, 1)
+    total = sum(terms.flatten(1, 2).unbind(1), model[0].bias.data[:, None])
+    clean(locate({"0": total[None]}, model, x))
+
+
 def test_the_platform_says_whether_tf32_is_rounding():
     def cut(x):
         return (x.view(torch.int32) & -(2**13)).view(FP32)

@@ -108,9 +108,13 @@ def compare(
     # Every element of an even row has half its variance from the row.
     even = (rows if kept is None else kept.sum(0)) / 2
     whole = by_row.sum(0, keepdim=True)
-    allowed = float(_allowed(whole, rate, exact.numel()))
-    row_use = squares.sum(1) / _allowed(by_row, rate / rows, width)
-    column_use = squares.sum(0) / _allowed(by_column.permute(2, 0, 1), rate / width, rows, even)
+    in_row, in_column = _distinct(truth.float()), _distinct(truth.float().T)
+    distinct = torch.minimum(in_row.sum(), in_column.sum())
+    allowed = float(_allowed(whole, rate, distinct))
+    row_use = squares.sum(1) / _allowed(by_row, rate / rows, in_row)
+    column_use = squares.sum(0) / _allowed(
+        by_column.permute(2, 0, 1), rate / width, in_column, even
+    )
     element_limit = math.sqrt(_limits(rate / exact.numel())[0])
 
     strength = float(signal.square().sum()) + 1e-300
@@ -167,7 +171,17 @@ def _across(ranks: int) -> float:
     return math.sqrt((1 + sum(range(2, ranks + 1)) / ranks) / 2)
 
 
-def _independent(products: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def _distinct(rows: Tensor) -> Tensor:
+    """The most independent errors that each row can be worth.
+
+    Equal sums err alike, as over padded audio, though the tracer draws their errors apart. One
+    error that fills a share f of a row leaves it worth at most 1 / f^2.
+    """
+    repeated = ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] != 0)).sum(1) + 1
+    return (rows.shape[1] / repeated.double()).square_().clamp_(max=rows.shape[1])
+
+
+def _independent(products: Tensor, size: Tensor | int) -> tuple[Tensor, Tensor]:
     """Each group's expected sum of squares, and what its elements are worth as independent ones.
 
     `products` holds the inner products of the runs. Only its upper triangle is read. That worth
@@ -180,10 +194,10 @@ def _independent(products: Tensor, size: int) -> tuple[Tensor, Tensor]:
     for run in range(RUNS - 1):
         apart += 2 * products[..., run, run + 1 :].double().square().sum(-1)
     worth = expected.square() * (RUNS * (RUNS - 1)) / apart
-    return expected, worth.nan_to_num_(1).clamp_(1, size)
+    return expected, worth.nan_to_num_(1).clamp(max=size).clamp_min_(1)
 
 
-def _allowed(products: Tensor, rate: float, size: int, least: Tensor | float = 0.0) -> Tensor:
+def _allowed(products: Tensor, rate: float, size: Tensor, least: Tensor | float = 0.0) -> Tensor:
     """The sum of squares that each group exceeds with a chance of at most `rate`.
 
     Errors worth n independent ones have no eigenvalue above 1 / sqrt(n) of their total variance.
