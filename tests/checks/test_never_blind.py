@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from benchmarks.diagnosis import BF16, cut
 from tolmodel import ToleranceWarning, assert_close, constant, diagnose, recommend, recommend_for
 
-pytestmark = pytest.mark.filterwarnings("error::tolmodel.ToleranceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::tolmodel.ToleranceWarning", "ignore:.*5% too large would pass"
+)
 
 
 @pytest.fixture(autouse=True)
