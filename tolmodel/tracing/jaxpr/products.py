@@ -10,10 +10,9 @@ from jax import lax
 from torch import Tensor
 
 from tolmodel.errors import UnknownOp
-from tolmodel.formats import Format, bf16, fp32, tf32
+from tolmodel.formats import Format, fp32, tf32
 from tolmodel.platforms.hardware import HARDWARE, has_tf32
 from tolmodel.tracing import settings
-from tolmodel.tracing.arrays import torch_dtype
 from tolmodel.tracing.graph import format_of
 from tolmodel.tracing.jaxpr.indexing import Shape, pad
 from tolmodel.tracing.jaxpr.pointwise import Row
@@ -21,12 +20,17 @@ from tolmodel.tracing.jaxpr.pointwise import Row
 Preset = lax.DotAlgorithmPreset
 # What float32 operands are cut to. Three bf16 passes keep 16 bits, which TF32's 11 cover.
 _PRESETS = {
-    Preset.BF16_BF16_F32: bf16,
     Preset.BF16_BF16_F32_X3: tf32,
     Preset.BF16_BF16_F32_X6: fp32,
     Preset.TF32_TF32_F32: tf32,
     Preset.TF32_TF32_F32_X3: fp32,
     Preset.F32_F32_F32: fp32,
+}
+# These cast their operands first.
+_CASTS = {
+    Preset.BF16_BF16_F32: torch.bfloat16,
+    Preset.F16_F16_F32: torch.float16,
+    Preset.F64_F64_F64: torch.float64,
 }
 
 
@@ -42,8 +46,7 @@ def _cut(precision: Any) -> Callable[[str], Format | None]:
 
 def _multiplied(product: Row, x: Tensor, y: Tensor, dtype: torch.dtype, precision: Any) -> Tensor:
     """`dtype` is the result's: `preferred_element_type`, or else the operands'."""
-    if precision in (Preset.F16_F16_F32, Preset.F64_F64_F64):
-        stored = torch_dtype(np.dtype(precision.supported_lhs_types[0]))
+    if stored := _CASTS.get(precision):
         x, y = x.to(stored), y.to(stored)
     elif not (isinstance(precision, tuple) or precision in (None, Preset.DEFAULT, *_PRESETS)):
         raise UnknownOp(
