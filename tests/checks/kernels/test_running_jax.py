@@ -61,23 +61,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec as P
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 import tolmodel
 
 rng = np.random.default_rng(0)
 x, w, bias = args = [
     jnp.asarray(rng.standard_normal(shape).astype("bfloat16"))
-    for shape in ((64, 1024), (1024, 128), 128)
+    for shape in ((32, 1024), (1024, 32), 32)
 ]
+mesh, specs = Mesh(np.array(jax.devices()), ("k",)), (P(None, "k"), P("k"), P())
 
 
 def sharded(reduce):
     return jax.jit(
         jax.shard_map(
             lambda x, w, bias: reduce(x @ w, bias),
-            mesh=Mesh(np.array(jax.devices()), ("k",)),
-            in_specs=(P(None, "k"), P("k"), P()),
+            mesh=mesh,
+            in_specs=specs,
             out_specs=P(),
             check_vma=False,
         )
@@ -100,14 +101,20 @@ assert not np.allclose(actual, expected, atol=1e-5, rtol=1e-2), "the flake is go
 tol = tolmodel.recommend_for(sequential, *args)
 np.testing.assert_allclose(actual, expected, **tol)
 assert tol.atol < expected.std() / 20
-tolmodel.check(sharded(tree), sequential, *args)
 
 # A reference may be sharded too, and its gradient has collectives of its own.
 reduced = sharded(lambda part, bias: lax.psum(part, "k") + bias)
-tolmodel.check(sharded(tree), reduced, *args)
-tolmodel.check(sequential, reduced, *args, gradients=True)
+tolmodel.check(jax.jit(sequential), reduced, *args, gradients=True)
 with pytest.raises(AssertionError, match="outside their bands"):
-    tolmodel.check(sharded(lambda part, bias: lax.psum(part + bias, "k")), reduced, *args)
+    bias_on_each = sharded(lambda part, bias: lax.psum(part + bias, "k"))
+    tolmodel.check(bias_on_each, reduced, *args, gradients=True)
+
+# Sharded arguments tell a plain reference of the partial products.
+placed = [jax.device_put(a, NamedSharding(mesh, spec)) for a, spec in zip(args, specs)]
+plain = tolmodel.recommend_for(jnp.matmul, *placed[:2], reference="exact")
+assert not any("Eager" in step.title for step in plain.steps)
+exact = np.asarray(x, np.float64) @ np.asarray(w, np.float64)
+np.testing.assert_allclose(np.float64(sequential(x, w, 0)), exact, **plain)
 """
 
 

@@ -32,6 +32,8 @@ Values = list[list[Any]]
 @dataclass
 class Interpreter:
     places: Sequence[devices.Place] = field(default_factory=lambda: [{}])
+    # How many devices JAX may share each op among by itself.
+    automatic: int = 1
     # Equal numbers share a tensor, and so an error.
     literals: dict[Any, Tensor] = field(default_factory=dict)
 
@@ -83,7 +85,7 @@ class Interpreter:
         with settings.lowered(label=name):
             if name in devices.COLLECTIVES:
                 return self._collective(equation, operands)
-            return [_lowered(equation, own) for own in operands]
+            return [_lowered(equation, own, self.automatic) for own in operands]
 
     def _collective(self, equation: JaxprEqn, operands: Values) -> Values:
         results: Values = [[] for _ in operands]
@@ -168,7 +170,8 @@ class Interpreter:
             [devices.shard(*pair, at) for pair in zip(operands[0], params["in_specs"], strict=True)]
             for at in among
         ]
-        results = zip(*replace(self, places=among).evaluate(params["jaxpr"], shards), strict=True)
+        inside = replace(self, places=among, automatic=params["mesh"].size // len(among))
+        results = zip(*inside.evaluate(params["jaxpr"], shards), strict=True)
         return [[devices.joined(*x, among) for x in zip(results, params["out_specs"], strict=True)]]
 
 
@@ -182,7 +185,7 @@ _CONTROL: dict[str, Callable[[Interpreter, JaxprEqn, Values], Values]] = {
 }
 
 
-def _lowered(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _lowered(equation: JaxprEqn, operands: list[Any], automatic: int) -> list[Any]:
     name = equation.primitive.name
     ins: list[Any] = [x.aval for x in equation.invars]
     outs: list[Any] = [x.aval for x in equation.outvars]
@@ -203,7 +206,7 @@ def _lowered(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
             f"the rounding of JAX's primitive {name!r} is not known. Write that step with others "
             "in the reference function, or pass its result as an argument."
         )
-    first = {"shape": outs[0].shape, "dtype": torch_dtype(outs[0].dtype)}
+    first = {"shape": outs[0].shape, "dtype": torch_dtype(outs[0].dtype), "devices": automatic}
     found = ROWS[name](*operands, **equation.params | first)
     results = [found] if isinstance(found, Tensor) else found
     return [_as_declared(x, out, equation) for x, out in zip(results, outs, strict=True)]

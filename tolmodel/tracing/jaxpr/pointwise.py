@@ -1,7 +1,7 @@
 """The primitives that act on each element.
 
 A row takes the operands, and by name those of the equation's parameters that it needs. `shape` and
-`dtype` are those of the first result.
+`dtype` are those of the first result, and `devices` says among how many JAX may share the op.
 """
 
 import math

@@ -16,6 +16,7 @@ from tolmodel.tracing import settings
 from tolmodel.tracing.graph import format_of
 from tolmodel.tracing.jaxpr.indexing import Shape, pad
 from tolmodel.tracing.jaxpr.pointwise import Row
+from tolmodel.tracing.jaxpr.reductions import add_rows
 
 Preset = lax.DotAlgorithmPreset
 # What float32 operands are cut to. Three bf16 passes keep 16 bits, which TF32's 11 cover.
@@ -73,7 +74,13 @@ def _dot(
         return z.permute([*batch, *free, *summed]).reshape(sizes)
 
     left, right = map(matrices, (x, y), *dimension_numbers)
-    return _multiplied(torch.matmul, left, right.mT, dtype, rest["precision"]).reshape(shape)
+    # Automatic sharding may give each device a part of the sum, and add their rounded results.
+    count = rest["devices"] if dtype.is_floating_point and dtype.itemsize < 4 else 1
+    parts = [
+        _multiplied(torch.matmul, a, b.mT, dtype, rest["precision"]).to(dtype)
+        for a, b in zip(left.chunk(count, -1), right.chunk(count, -1), strict=True)
+    ]
+    return (add_rows(torch.stack(parts, -1)) if len(parts) > 1 else parts[0]).reshape(shape)
 
 
 def _convolution(x: Tensor, w: Tensor, *, dtype: torch.dtype, **conv: Any) -> Tensor:

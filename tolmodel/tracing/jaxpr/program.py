@@ -61,6 +61,12 @@ class JaxProgram(Program):
     def tensors(self) -> list[Tensor]:
         return self._tensors
 
+    @property
+    def _devices(self) -> int:
+        """The most that an argument is split among."""
+        split = [x for x in self._arrays if not x.is_fully_replicated]
+        return max((len(x.devices()) for x in split), default=1)
+
     @cached_property
     def _staged(self) -> tuple[Any, Outputs]:
         outputs = Outputs()
@@ -87,7 +93,7 @@ class JaxProgram(Program):
             with torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                [found] = Interpreter().evaluate(jaxpr, [tensors])
+                [found] = Interpreter(automatic=self._devices).evaluate(jaxpr, [tensors])
                 found = [x.contiguous() for x in found]
         else:
             # Copies, since a function may donate its arguments.
@@ -138,6 +144,8 @@ class JaxProgram(Program):
                 upstream = self._arriving(found, outputs)
             by_place = dict(zip(outputs.places, upstream, strict=True))
             outputs.upstream = tuple(map(by_place.get, range(len(outputs.names))))
+            if self._devices > 1:  # Under explicit sharding, each must lie as its output does.
+                upstream = [jnp.zeros_like(x) + g for x, g in zip(found, upstream, strict=True)]
             return [*found, *integers, *backward(upstream)]
 
         return flat
