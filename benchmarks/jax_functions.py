@@ -79,7 +79,9 @@ def conv_and_pool(x, w, bug=False):
 
 @case((4, 16, 16))
 def max_pool(x, bug=False):
-    return nn.softplus(lax.reduce_window(short(x, bug), -np.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME"))
+    return nn.softplus(
+        lax.reduce_window(short(x, bug), -np.inf, lax.max, (1, 3, 3), (1, 2, 2), "SAME")
+    )
 
 
 @case((6, 16, 32), (32, 32))
@@ -160,7 +162,9 @@ def fft_convolution(x, taps, bug=False):
 @case((32, 32))
 def gamma_density(x, bug=False):
     shape = 1 + nn.softplus(x)
-    return (shape - (not bug)) * 0.5 - special.gammaln(shape) + special.log_ndtr(x.astype("float32"))
+    return (
+        (shape - (not bug)) * 0.5 - special.gammaln(shape) + special.log_ndtr(x.astype("float32"))
+    )
 
 
 @case((32, 32))
