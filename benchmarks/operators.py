@@ -57,6 +57,8 @@ def samples(op, dtype, count, gradients):
         size = sum(x.numel() for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor))
         found.append((size if size <= LARGEST else -size, args, sample.kwargs))
     for _, args, kwargs in sorted(found, key=lambda one: -one[0]):
+        if gradients and op.name == "linalg.eig":
+            return  # torch refuses a gradient that depends on the vectors' phases.
         outputs = [x for x in results(op, args, kwargs) if inexact(x) and x.numel()]
         if gradients and not any(x.requires_grad for x in outputs):
             continue
@@ -136,7 +138,9 @@ def main():
     warnings.simplefilter("ignore")
     rows, starts = [], tuple(x[:-1] for x in options.only or () if x.endswith("*"))
     dtypes = [torch.complex64] if options.complex else [torch.float32, torch.bfloat16]
-    for op, dtype in tqdm(list(itertools.product(op_db, dtypes)), disable=not sys.stderr.isatty()):
+    # The jiterator compiles for CUDA only.
+    ops = [op for op in op_db if not op.name.startswith("jiterator")]
+    for op, dtype in tqdm(list(itertools.product(ops, dtypes)), disable=not sys.stderr.isatty()):
         name = ".".join(filter(None, (op.name, op.variant_test_name)))
         chosen = not options.only or name in options.only or name.startswith(starts)
         supported = op.supported_backward_dtypes if options.gradients else op.supported_dtypes

@@ -16,6 +16,8 @@ FUNCTIONS = {
     "rfft2": lambda z: torch.fft.rfft2(z.real),
     "product": lambda z: z @ z.mH,
     "pointwise": lambda z: z.exp() / z.flip(0),
+    "power": lambda z: z ** z.flip(0),
+    "pinv": torch.linalg.pinv,
     "solve": lambda z: torch.linalg.solve(z[:, :16], z[:, 16:]),
 }
 

@@ -99,5 +99,11 @@ def test_the_signs_of_qr_and_the_cutoff_of_lstsq_are_named():
     with pytest.warns(ToleranceWarning, match="signs"):
         recommend_for(linalg.qr, x)
     assert not recommend_for(lambda x: torch.mm(*linalg.qr(x)), x).analysis.warnings
+
+    def fn(x, b):
+        return linalg.lstsq(x, b, driver="gelsd")[0]
+
+    x, b = matrix(200, 3, 1e5), torch.randn(200)
     with pytest.warns(ToleranceWarning, match="rcond"):
-        recommend_for(lambda x: linalg.lstsq(x[:, [0, 0, 1]], x, driver="gelsd")[0], x)
+        tol = recommend_for(fn, x, b, reference="exact")
+    assert used(fn(x, b), fn(x.double(), b.double()), tol) < 1

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tolmodel.describe import values
+from tolmodel.platforms import libraries
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +32,15 @@ _NAMES: dict[str, Order] = {
 def blocked(size: int) -> Blocked:
     """Each run of `size` terms is added in sequence, and then the runs' sums are."""
     return Blocked(values.size(size, "blocked's size"))
+
+
+def library_order(name: Any, rows: int, n: int, *, last_axis: bool) -> Order:
+    """The order that `libraries.narrow_sum` names, for rows of n terms."""
+    if name == "scan":
+        # Along any other axis, each thread loops.
+        run = libraries.gpu_scan_run(max(rows, 1), n) if last_axis else 1
+        return Blocked(run) if run > 1 else "any"
+    return Blocked(libraries.JAX_SCAN_RUN, nested=True) if name == "nested" else name
 
 
 def as_order(value: Any, argument: str) -> Order:

@@ -18,7 +18,7 @@ from tolmodel.describe.kernel import (
     build_reference,
     value_format,
 )
-from tolmodel.describe.orders import Blocked
+from tolmodel.describe.orders import library_order
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
 from tolmodel.errors import suggestion
 from tolmodel.formats import Format, fp32
@@ -256,13 +256,7 @@ class Op(ABC):
         contiguous = given and last and getattr(first.array, "strides", ())[-1:] == (2,)
         if contiguous and libraries.adds_wide_along_rows(kernel.library, self.name, out):
             return {}
-        if order == "nested":
-            order = Blocked(libraries.JAX_SCAN_RUN, nested=True)
-        elif order == "scan":
-            # Along any other axis, each thread loops.
-            run = libraries.gpu_scan_run(max(numel // n, 1), n) if last else 1
-            order = Blocked(run) if run > 1 else "any"
-        return {"accum_dtype": out, "order": order}
+        return {"accum_dtype": out, "order": library_order(order, numel // n, n, last_axis=last)}
 
 
 def independent_rows(n: int, shape: tuple[int, ...], lines: Lines) -> float:

@@ -31,7 +31,8 @@ class Rule:
     exponent, divisor: the argument that a kernel may multiply by log2(e), or invert, first.
     jump: its result, or that of the argument `decides`, is discontinuous. A "hard" one is
         meant to be, while a "soft" one, such as a comparison, often selects between equal values.
-    ambiguous: in what way its answer is not unique (see ambiguity.py), and which of its results.
+    ambiguous: the kind of decision that `compute` makes (see ambiguity.py, or a "soft" jump), and
+        the places of the results that hang on it.
     layer: its name in the platform's tables. factors: the arguments that a matrix unit reads.
     """
 

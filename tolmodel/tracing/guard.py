@@ -42,7 +42,10 @@ class Guard(TorchDispatchMode):
                 self._undo.close()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():  # What follows is our own code, not the caller's.
+        # What follows is our own code, not the caller's. A mode turns off lazy conjugation, on
+        # which kernels such as pinv's rely.
+        conjugating = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate, False)
+        with torch._C.DisableTorchFunction(), conjugating:
             return self._dispatch(op, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ A rounding errs by at most u times its result, so its deviation is at most u / s
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,15 @@ def subnormal(at: Context, a: Arguments, out: Tensor) -> None:
 
 
 def complex_parts(at: Context, a: Arguments, out: Tensor) -> None:
-    """Each part is a sum of products, which errs with the modulus."""
+    """Each part is a sum of products, which errs with the modulus.
+
+    A power is exp(b * log(a)), and sinc holds sin(pi * z): their inner values are rounded too.
+    """
+    if at.node.name == "pow":
+        base, power = (torch.as_tensor(a[name]).to(out) for name in ("self", "exponent"))
+        at.noise.add(out, (out * power * base.log()).abs() * at.one_function)
+    elif at.node.name == "sinc":
+        at.noise.add(out, (math.pi * a["self"]).cos().abs() * at.one_function)
     at.noise.add(out, lambda z: z.abs() * at.one_rounding)
 
 
@@ -72,6 +81,24 @@ def stated_ulps(ulps: float) -> Callable[..., None]:
                 at.noise.round(out, fmt, 2 * ulps)
 
     return inner
+
+
+def _ctc_deviation(at: Context, loss: Tensor, lengths: Any) -> Tensor:
+    """Each frame rounds three sums of a log-probability, which grows evenly up to the loss. It
+    also takes an exponential and a logarithm of terms near 1."""
+    frames = torch.as_tensor(lengths).to(loss)
+    return (frames * ((loss * at.one_rounding).square() + 2 * at.one_function**2)).sqrt()
+
+
+def ctc(at: Context, a: Arguments, loss: Tensor, _: Tensor | None) -> None:
+    at.noise.add(loss, _ctc_deviation(at, loss, a["input_lengths"]))
+
+
+def ctc_backward(at: Context, a: Arguments, out: Tensor) -> None:
+    """A probability less a posterior, whose logarithm has the errors of both recurrences."""
+    plain = a["log_probs"].exp() * a["grad"].unsqueeze(-1) * (out != 0)
+    each = _ctc_deviation(at, a["neg_log_likelihood"], a["input_lengths"]).unsqueeze(-1)
+    at.noise.add(out, ((plain - out) * each * math.sqrt(2)).hypot(plain * at.one_function))
 
 
 def _normalized(a: Arguments) -> tuple[list[int], int, Tensor]:

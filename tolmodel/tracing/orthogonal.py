@@ -12,6 +12,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, linalg
 
+from tolmodel.formats import fp64
 from tolmodel.tracing.context import Arguments, Context
 from tolmodel.tracing.graph import Rule
 from tolmodel.tracing.noise import unit
@@ -171,10 +172,19 @@ def _eig(at: Context, a: Arguments) -> Any:
 
 
 def _lstsq(at: Context, a: Arguments) -> Any:
+    """Some drivers return residuals only at full rank, which a run may change."""
+    solution, residuals, *rest = _least_squares(at, a)
+    recorded = at.zeros(at.node.results[1])
+    return solution, residuals if residuals.shape == recorded.shape else recorded, *rest
+
+
+def _least_squares(at: Context, a: Arguments) -> Any:
     x, b = double(a["self"]), double(a["b"])
     rows, columns = x.shape[-2:]
-    # The default cutoff is that of the caller's format, not the replay's.
-    cutoff = at.node.wide.eps * max(rows, columns) if a["rcond"] is None else a["rcond"]
+    if (cutoff := a["rcond"]) is None:
+        # The default is that of the caller's format. A stressed run tries a wider reference's.
+        eps = at.decided(x.real.new_tensor((fp64 if at.stressed else at.node.wide).eps))
+        cutoff = float(eps) * max(rows, columns)
     if not (at.noise and x.numel() and b.numel()):
         return linalg.lstsq(x, b, cutoff, driver=a["driver"])
     vector = b.ndim == 1 or b.shape == x.shape[:-1]
@@ -202,7 +212,7 @@ OPS: dict[str, Rule] = {
     "geqrf": Rule("mixing", compute=_geqrf),
     "linalg_householder_product": Rule("mixing", _applied),
     "ormqr": Rule("mixing", _applied),
-    "linalg_lstsq": Rule("mixing", compute=_lstsq),
+    "linalg_lstsq": Rule("mixing", compute=_lstsq, ambiguous=("rank", (0,))),
     "_linalg_eigh": Rule("mixing", compute=_eigh, ambiguous=("vectors", (1,))),
     "_linalg_svd": Rule("mixing", compute=_svd, ambiguous=("vectors", (0, 2))),
     "linalg_eig": Rule("mixing", compute=_eig, ambiguous=("order", (0, 1))),

@@ -152,6 +152,9 @@ def matrix_product(at: Context, a: Arguments, out: Tensor) -> None:
     if out.numel() and (n := left.shape[-1]):
         bias = a[added] * a["beta"] if added and a["beta"] else None
         _product(at, out, n, of, [left, right], bias=bias, rows=rows)
+    if added and a["beta"] not in (0, 1):
+        # The factor is rounded, and so is its product.
+        at.noise.add(out, (a[added] * a["beta"]).abs() * (at.one_rounding * math.sqrt(2)))
 
 
 def convolution(at: Context, a: Arguments, out: Tensor) -> None:

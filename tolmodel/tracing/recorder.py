@@ -98,6 +98,8 @@ class Recorder(Guard):
             memory.check(tensor.numel(), tensor.device, "one of fn's tensors")
         if op is aten.native_dropout.default:
             return self._dropout(given, own)
+        if rules.name_of(op) == "rrelu_with_noise":
+            return self._rrelu(op, given, own)
         if op is aten._linalg_check_errors.default:
             return op(**own)  # It steers nothing: a replay that fails gives NaN.
         rule = rules.lookup(op, own)
@@ -118,6 +120,25 @@ class Recorder(Guard):
         rule = rules.lookup(op, scaled)
         assert isinstance(rule, Rule)
         return self._record(op, rule, scaled, out, "native_dropout"), mask
+
+    def _rrelu(self, op: Any, given: dict[str, Any], own: dict[str, Any]) -> Tensor:
+        """The slopes that the real op drew are held fixed."""
+        x, a, in_place = given["self"], defaults(op) | given, "self" in written_by(op)
+        self.view(x)
+        out = as_given(op(**own), given, own)
+        if a["training"]:
+            self._record(op, Rule("random"), {}, a["noise"])
+            scaling, factor = (
+                aten.mul_.Tensor if in_place else aten.mul.Tensor,
+                {"other": a["noise"]},
+            )
+        else:
+            scaling = aten.leaky_relu_.default if in_place else aten.leaky_relu.default
+            factor = {"negative_slope": (a["lower"] + a["upper"]) / 2}
+        # The slope may be stored only after the product has used it, or be rounded before.
+        return self._record(
+            scaling, Rule("pointwise", steps=1), {"self": x, **factor}, out, "rrelu"
+        )
 
     def _decompose(self, op: Any, parts: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
         """Record the op's parts, but carry on with what torch's own kernel returns."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tolmodel.describe.orders import Blocked, Order
+from tolmodel.describe.orders import Order, library_order
 from tolmodel.formats import Format
 from tolmodel.model.sums.closed_form import SumTerms, adjusted, sum_terms
 from tolmodel.platforms import libraries
@@ -95,10 +95,8 @@ def narrow_order(node: Node, op: str, axes: list[int]) -> Order | None:
     last = axes in ([-1], [len(x.shape) - 1])
     if last and x.stride[-1] == 1 and libraries.adds_wide_along_rows(library, op, node.narrow):
         return None
-    if order == "scan":
-        run = libraries.gpu_scan_run(x.numel // x.shape[-1], x.shape[-1]) if last else 1
-        return Blocked(run) if run > 1 else "any"
-    return Blocked(libraries.JAX_SCAN_RUN, nested=True) if order == "nested" else order
+    n = x.shape[-1] if x.shape else 1
+    return order and library_order(order, x.numel // max(n, 1), n, last_axis=last)
 
 
 def summed(at: Context, a: Arguments, out: Tensor) -> None:
@@ -151,18 +149,24 @@ def multiplied(at: Context, a: Arguments, out: Tensor) -> None:
 
 
 def pooled(at: Context, a: Arguments, out: Tensor) -> None:
-    x, node = a["self"], at.node
-    window = a.get("kernel_size") or [x.numel() // max(out.numel(), 1) + 1]
-    n = (
-        math.prod(window)
-        if len(window) > 1 or "kernel_size" not in a
-        else window[0] ** int(node.name[-2])
-    )
+    x, node, axes = a["self"], at.node, int(at.node.name[-2])
+    if not out.numel():
+        return
+    if window := a.get("kernel_size"):
+        fewest = most = math.prod(window) if len(window) > 1 else window[0] ** axes
+    else:
+        sides = list(zip(x.shape[-axes:], out.shape[-axes:], strict=True))
+        fewest = math.prod(-(-old // new) for old, new in sides)
+        most = math.prod(-(-old // new) + bool(old % new) for old, new in sides)
+    # The adaptive kernels divide along each axis in turn, and that for 3 axes stays in 16 bits.
+    fmt = node.narrow if node.name == "_adaptive_avg_pool3d" else node.wide
+    terms = terms_of(at, most, accum=fmt)
+    terms = terms._replace(total=terms.total + (not window) * (axes - 1) * unit(fmt) ** 2 / 3)
     add_sum_error(
         at,
         out,
-        terms_of(at, n),
-        lambda: node.op(**passed(node, a) | {"self": square(x)}).abs() / n,
+        terms,
+        lambda: node.op(**passed(node, a) | {"self": square(x)}).abs() / fewest,
         "pooled",
     )
 
@@ -179,8 +183,8 @@ def accumulates(name: str, a: Arguments) -> bool:
     if name.endswith(("put", "put_impl")):
         return bool(a.get("accumulate"))
     return (
-        bool(a.get("reduce")) and a["reduce"] not in ("amax", "amin")
-        if name in ("scatter", "scatter_reduce", "index_reduce")
+        bool(a.get("reduce")) and a["reduce"] not in ("amax", "amin", "max", "min")
+        if name in ("scatter", "scatter_reduce", "index_reduce", "segment_reduce")
         else True
     )
 

@@ -13,8 +13,10 @@ from tolmodel.tracing.noise import unit
 from tolmodel.tracing.reductions import kept_if_small, passed
 
 # grid_sample's modes, and its padding that reflects.
-_BILINEAR, NEAREST, _BICUBIC = range(3)
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
 _REFLECTION = 2
+# A share of a pixel that float32 resolves in a side of up to 8,192.
+_INSIDE = 2.0**-10
 # The cubic kernel, 1.25 t^3 - 2.25 t^2 + 1, is steepest at t = 0.6. The linear one's slope is 1.
 _CUBIC_SLOPE = 1.35
 # What the arithmetic along one axis adds, in (u * value)^2. A linear one rounds a weight, the
@@ -61,20 +63,75 @@ def interpolated_backward(at: Context, a: Arguments, out: Tensor) -> None:
 
 
 def grid_sampled(at: Context, a: Arguments) -> Tensor:
-    """Some of torch's kernels work out the coordinates in the narrow format."""
-    node = at.node
-    if not at.noise:
-        return node.op(**a)
-    u, grid, cubic = unit(node.narrow), a["grid"].clone(), a["interpolation_mode"] == _BICUBIC
-    # A reflection takes as many roundings again.
-    size = u * math.sqrt(1 + (a["padding_mode"] == _REFLECTION))
-    at.noise.add(grid, lambda g: (g.abs() + 1) * size)
+    node, grid, mode = at.node, _moved_grid(at, a), a["interpolation_mode"]
+    if mode == _NEAREST:
+        return node.op(**a | {"grid": _in_true_cells(at, a, grid)})
     out = node.op(**a | {"grid": grid})
-    squares = a["input"].square()
-    source = _widest_nearby(squares) if cubic else squares
-    near = node.op(**a | {"input": source, "interpolation_mode": _BILINEAR})
-    at.noise.add(out, _variance(0.0, near, cubic=cubic).sqrt() * u)
+    if at.noise:
+        variance = _variance(0.0, _squares_near(a), cubic=mode == _BICUBIC)
+        at.noise.add(out, variance.sqrt() * unit(node.narrow))
     return out
+
+
+def grid_sampled_backward(at: Context, a: Arguments) -> tuple[Tensor, Tensor]:
+    """Both gradients are added up in the narrow format. The grid's jumps from cell to cell."""
+    node, grid, mode = at.node, _moved_grid(at, a), a["interpolation_mode"]
+    a, cubic = a | {"output_mask": [True, True]}, mode == _BICUBIC
+    held = grid if cubic else _in_true_cells(at, a, grid)
+    of_input, of_grid = node.op(**a | {"grid": held})
+    if not at.noise:
+        return of_input, of_grid
+    if mode == _BILINEAR:
+        of_input = node.op(**a | {"grid": grid})[0]
+    grad, u = a["grad_output"], unit(node.narrow)
+
+    def scattered(terms: Tensor) -> Tensor:
+        found = node.op(**a | {"grad_output": terms, "interpolation_mode": _BILINEAR})[0]
+        return _widest_nearby(found) if cubic else found
+
+    # Each term goes to 2 places along each axis, or 4, and its weights there sum to 1.
+    squares = scattered(grad.square())
+    count = scattered(torch.ones_like(grad)) * (4 if cubic else 2) ** grid.shape[-1]
+    summed = count * (of_input.square() + squares / 2) / 9
+    at.noise.add(of_input, (_variance(0.0, squares, cubic=cubic) + summed).sqrt() * u)
+    if mode != _NEAREST:
+        # A slope is a difference of two neighbours, and all the channels' are added.
+        terms = 2 * grad.square() * _squares_near(a)
+        variance = _variance(0.0, terms, cubic=cubic) + terms * (grad.shape[1] / 3)
+        at.noise.add(of_grid, variance.sum(1).sqrt().unsqueeze(-1) * _pixels(a)[0] * u)
+    return of_input, of_grid
+
+
+def _moved_grid(at: Context, a: Arguments) -> Tensor:
+    """Some of torch's kernels work out the coordinates in the narrow format."""
+    grid = a["grid"].clone()
+    if at.noise:
+        # A reflection takes as many roundings again.
+        size = unit(at.node.narrow) * math.sqrt(1 + (a["padding_mode"] == _REFLECTION))
+        at.noise.add(grid, lambda g: (g.abs() + 1) * size)
+    return grid
+
+
+def _pixels(a: Arguments) -> tuple[Tensor, Tensor]:
+    """The scale and the shift from a grid's coordinates to pixels."""
+    sizes = a["grid"].new_tensor(a["input"].shape[:1:-1])
+    return (sizes - int(a["align_corners"])) / 2, (sizes - 1) / 2
+
+
+def _in_true_cells(at: Context, a: Arguments, grid: Tensor) -> Tensor:
+    """The grid, with each point just inside the cell that the true run has it in."""
+    scale, shift = _pixels(a)
+    shift = shift + 0.5 * (a["interpolation_mode"] == _NEAREST)
+    place = grid * scale + shift
+    cell = at.decided(place.floor())
+    inside = (place.clamp(cell + _INSIDE, cell + 1 - _INSIDE) - shift) / scale
+    return torch.where(cell == place.floor(), grid, inside)
+
+
+def _squares_near(a: Arguments) -> Tensor:
+    squares = a["input"].square()
+    source = _widest_nearby(squares) if a["interpolation_mode"] == _BICUBIC else squares
+    return torch.grid_sampler(source, a["grid"], _BILINEAR, a["padding_mode"], a["align_corners"])
 
 
 def _variance(moved: Tensor | float, squares: Tensor, *, cubic: bool) -> Tensor:

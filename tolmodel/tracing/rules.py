@@ -17,6 +17,7 @@ from tolmodel.tracing import (
     attention,
     device_ops,
     layers,
+    optimizers,
     orthogonal,
     products,
     reductions,
@@ -77,7 +78,7 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     ),
     **_each(
         """sign sgn heaviside threshold hardshrink max_pool2d_with_indices max_pool3d_with_indices
-        adaptive_max_pool2d adaptive_max_pool3d""",
+        adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d""",
         Rule("exact", jump="soft"),
     ),
     **_each("floor_divide remainder fmod frac", Rule("pointwise", jump="hard")),
@@ -109,7 +110,10 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     **_each("xlogy special_xlog1py special_i0e special_i1e", Rule("pointwise", ulps=2, steps=1)),
     # In 16 bits, x * x * x and 1 / sqrt(x) may round twice.
     **_each("pow rsqrt ldexp", Rule("pointwise", ulps=1, steps=1)),
-    **_each("nll_loss_backward nll_loss2d_backward mse_loss_backward", Rule("pointwise", steps=1)),
+    **_each(
+        "nll_loss_backward nll_loss2d_backward mse_loss_backward _segment_reduce_backward",
+        Rule("pointwise", steps=1),
+    ),
     # These subtract inside, so their error follows their operands rather than their result.
     **_each("gelu softplus_backward addcmul lerp", Rule("pointwise", layers.cancelling, ulps=1)),
     **_each(
@@ -146,10 +150,18 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     ),
     **_each(
         """upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
-        upsample_bicubic2d_backward""",
+        upsample_bicubic2d_backward _upsample_bilinear2d_aa_backward
+        _upsample_bicubic2d_aa_backward""",
         Rule("mixing", resampling.interpolated_backward, reductions.scattered),
     ),
-    **_each("grid_sampler_2d grid_sampler_3d", Rule("mixing", compute=resampling.grid_sampled)),
+    **_each(
+        "grid_sampler_2d grid_sampler_3d",
+        Rule("mixing", compute=resampling.grid_sampled, ambiguous=("soft", (0,))),
+    ),
+    **_each(
+        "grid_sampler_2d_backward grid_sampler_3d_backward",
+        Rule("mixing", compute=resampling.grid_sampled_backward, ambiguous=("soft", (0, 1))),
+    ),
     **_each(
         """index_add scatter_add scatter scatter_reduce index_reduce index_put _index_put_impl
         _unsafe_index_put put embedding_dense_backward col2im unfold_backward
@@ -159,7 +171,9 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
         replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
         upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
-        _upsample_nearest_exact2d_backward""",
+        _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+        _upsample_nearest_exact3d_backward fractional_max_pool2d_backward
+        fractional_max_pool3d_backward segment_reduce""",
         Rule("mixing", compute=reductions.scattered),
     ),
     **_each("_fft_r2c _fft_c2r _fft_c2c", Rule("mixing", reductions.fourier)),
@@ -168,6 +182,8 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
     "logsumexp": Rule("mixing", compute=softmax.forward, layer="logsumexp"),
     "_softmax_backward_data": Rule("mixing", softmax.softmax_backward, layer="softmax_backward"),
     "_log_softmax_backward_data": Rule("mixing", softmax.log_softmax_backward),
+    "_ctc_loss": Rule("mixing", layers.ctc),
+    "_ctc_loss_backward": Rule("mixing", layers.ctc_backward),
     "native_layer_norm": Rule("mixing", layers.layer_norm),
     "native_layer_norm_backward": Rule("mixing", layers.layer_norm_backward),
     **dict.fromkeys(attention.OPS, Rule("mixing", compute=attention.forward, layer="attention")),
@@ -176,13 +192,14 @@ _RULES: dict[str, Rule | Callable[..., Any]] = {
         for op in attention.OPS
     },
     **solvers.OPS,
+    **optimizers.OPS,
     **orthogonal.OPS,
     **special.OPS,
     **stand_ins.OPS,
     **device_ops.OPS,
 }
 # Decomposed ops whose kernels keep float32 inside. Any other may round after each of its parts.
-_WIDE_INSIDE = ("_norm", "var", "std", "_thnn_fused")
+_WIDE_INSIDE = ("_norm", "var", "std", "_fused")
 _TESTS = _each(
     """eq ne lt le gt ge equal allclose any all nonzero count_nonzero signbit _is_all_true
     _is_any_true""",
@@ -239,7 +256,9 @@ def lookup(op: Any, arguments: dict[str, Any]) -> Rule | Callable[..., Any]:
             raise UnknownOp(f"{op} draws its dropout inside the kernel; use dropout_p=0")
         if name in products.MATRIX_PRODUCTS and "out_dtype" in arguments:
             return partial(device_ops.with_out_dtype, name)
-        if name in _RULES and arguments.get("interpolation_mode") != resampling.NEAREST:
+        if name == "logsumexp" and arguments["self"].is_complex():
+            return stand_ins.complex_logsumexp
+        if name in _RULES:
             rule: Any = _RULES[name]
             writes = op._schema.is_mutable and name in stand_ins.OPS and "batch_norm" not in name
             return partial(stand_ins.in_place, rule) if writes else rule
@@ -304,9 +323,6 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
         return EXACT
     if rule.compute is reductions.scattered and not reductions.accumulates(name, arguments):
         return EXACT
-    if name == "linalg_lstsq" and arguments.get("rcond") is None:
-        cut = (result[2] < min(arguments["self"].shape[-2:])).any()
-        return replace(rule, ambiguous=("rank", (0,))) if cut else rule
     if name == "arange" and first.numel():
         whole = not any(x % 1 for x in leaves(list(arguments.values()), float))
         return EXACT if whole and first.abs().max() < 2**fmt.precision else rule

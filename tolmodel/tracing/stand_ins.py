@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
+# The code of reduction="mean".
+_MEAN = 1
 
 
 def _norm(
@@ -75,6 +77,15 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, *running: Any) -> Any:
     return (wide * factor.view(shape) + shift.view(shape)).to(x.dtype), mean, scale
 
 
+def _batch_norm_legit(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    """One of its forms has no running statistics."""
+    return _batch_norm(x, weight, bias, *[None] * (5 - len(rest)), *rest)
+
+
+def _batch_norm_with_update(*args: Any) -> Any:
+    return *_batch_norm(*args[:5], True, *args[5:]), None
+
+
 def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
     """The CPU kernel for channels-last inputs takes the variance as E[x^2] - E[x]^2."""
     batch, channels, places, groups, eps = sizes
@@ -122,14 +133,69 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return x.movedim(0, dim)
 
 
+def complex_logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    peak = x.real.amax(dim, keepdim=True).nan_to_num(0, 0, 0)
+    result = (x - peak).exp().sum(dim, keepdim).log()
+    return result + peak.view(result.shape)
+
+
 def _cdist(x: Tensor, y: Tensor, p: float, mode: Any) -> Tensor:
     return _norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
 
 
 def _cdist_backward(grad: Tensor, x: Tensor, y: Tensor, p: float, distance: Tensor) -> Tensor:
-    apart, distance = x.unsqueeze(-2) - y.unsqueeze(-3), distance.unsqueeze(-1)
-    slope = (apart.abs() / distance).nan_to_num() ** (p - 1) * apart.sign()
-    return (grad.unsqueeze(-1) * slope).sum(-2)
+    return (grad.unsqueeze(-1) * _slope(x.unsqueeze(-2) - y.unsqueeze(-3), p, distance)).sum(-2)
+
+
+def _slope(apart: Tensor, p: float, distance: Tensor) -> Tensor:
+    """That of a p-norm along the last axis."""
+    if math.isinf(p):
+        return apart.sign() * (apart.abs() == apart.abs().amax(-1, keepdim=True))
+    share = apart.abs() / distance.unsqueeze(-1)
+    return torch.where((apart != 0) & bool(p), share ** (p - 1) * apart.sign(), 0)
+
+
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return _norm(x[first] - x[second], p, -1)
+
+
+def _pdist_backward(grad: Tensor, x: Tensor, p: float, distance: Tensor) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    pulls = grad.unsqueeze(-1) * _slope(x[first] - x[second], p, distance)
+    return torch.zeros_like(x).index_add(0, torch.cat([first, second]), torch.cat([pulls, -pulls]))
+
+
+def _multi_margin_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Any = None,
+    mode: int = 1,
+) -> Tensor:
+    rows, target = torch.atleast_2d(x), target.reshape(-1, 1)
+    gap = margin - rows.gather(1, target) + rows
+    slope = torch.where(gap > 0, 2 * gap if p == 2 else torch.ones_like(gap), 0)
+    slope = slope.scatter(1, target, 0) / (rows.numel() if mode == _MEAN else rows.shape[1])
+    slope = slope if weight is None else slope * weight[target]
+    return (slope.scatter_add(1, target.expand_as(slope), -slope) * grad.view(-1, 1)).view(x.shape)
+
+
+def _multilabel_margin_backward(
+    grad: Tensor, x: Tensor, target: Tensor, mode: int, is_target: Tensor
+) -> Tensor:
+    rows, chosen = torch.atleast_2d(x), torch.atleast_2d(is_target) != 0
+    # The targets end at the first negative one, and may repeat.
+    listed = torch.atleast_2d(target)
+    times = torch.zeros_like(listed).scatter_add(1, listed.clamp_min(0), (listed >= 0).cumprod(1))
+    near = ((1 - rows[:, :, None] + rows[:, None] > 0) & ~chosen[:, None]) * times[:, :, None]
+    # Each pair of a target and another class adds one term to each of them.
+    terms = torch.cat([near.mT, near], -1).to(x) / (rows.numel() if mode == _MEAN else len(rows.T))
+    places = torch.arange(rows.numel(), device=x.device).repeat_interleave(terms.shape[-1])
+    total = rows.new_zeros(rows.numel()).index_add(0, places, terms.flatten()).view_as(rows)
+    return (torch.where(chosen, -total, total) * grad.view(-1, 1)).view(x.shape)
 
 
 def _pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
@@ -189,10 +255,16 @@ OPS: dict[str, Callable[..., Any]] = {
     "_cdist_backward": _cdist_backward,
     "fake_quantize_per_tensor_affine_cachemask": _fake_quantize,
     "fake_quantize_per_channel_affine_cachemask": _fake_quantize,
+    "_pdist_forward": _pdist,
+    "_pdist_backward": _pdist_backward,
+    "multi_margin_loss_backward": _multi_margin_backward,
+    "multilabel_margin_loss_backward": _multilabel_margin_backward,
     "addbmm": _addbmm,
     "linalg_pinv": _pinv,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit": _batch_norm_legit,
+    "_batch_norm_with_update": _batch_norm_with_update,
 }
 # These are replaced above autograd, which then supplies their backward pass.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {

@@ -40,7 +40,7 @@ class Verdict:
 def as_array(x: Tensor) -> Any:
     """With at least one axis, and floats in float64."""
     x = x.detach().cpu()
-    x = x.cdouble().resolve_conj() if x.is_complex() else x
+    x = x.to(torch.complex128).resolve_conj() if x.is_complex() else x
     return np.atleast_1d((x.double() if x.is_floating_point() else x).resolve_neg().numpy())
 
 
