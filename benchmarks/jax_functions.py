@@ -93,7 +93,7 @@ def recurrent(xs, w, bug=False):
     return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
 
 
-@case((16, 64), (16, 64))
+@case((128, 8), (128, 8))
 def linear_recurrence(gates, x, bug=False):
     def combine(a, b):
         return a[0] * b[0], a[1] * b[0] + b[1]

@@ -105,6 +105,13 @@ def test_xlas_own_sum_keeps_16_bits_where_jnps_does_not():
     assert tolmodel.recommend_for(lambda x: x.sum(1), x, **EXACT).atol < own.atol / 20
 
 
+def test_a_number_that_16_bits_make_round_is_taken_as_written():
+    x = np.linspace(1, 2, 64).astype("bfloat16")
+    with pytest.warns(tolmodel.ToleranceWarning, match="constants"):
+        tol = tolmodel.recommend_for(lambda x: jnp.multiply(x, 0.999) - x, x, **EXACT)
+    assert 0.1 < used(tol, np.zeros(64), wide(x) * -0.001) < 1
+
+
 def test_a_loop_that_rounded_values_end():
     def root(x):
         return lax.while_loop(lambda y: (y * y - x).max() > 1e-3, lambda y: (y + x / y) / 2, x)

@@ -12,9 +12,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from torch import Tensor
 
 from tolmodel.errors import UnknownOp
-from tolmodel.tracing import rules, settings
+from tolmodel.tracing import settings
 from tolmodel.tracing.arrays import as_array, as_tensor, torch_dtype
 from tolmodel.tracing.jaxpr import devices, indexing, linalg, pointwise, products, reductions
+from tolmodel.tracing.jaxpr.literals import Literals
 
 ROWS = pointwise.ROWS | indexing.ROWS | reductions.ROWS | products.ROWS | linalg.ROWS
 # The primitives that only call a jaxpr. A custom derivative has been applied by the time of ours.
@@ -34,8 +35,7 @@ class Interpreter:
     places: Sequence[devices.Place] = field(default_factory=lambda: [{}])
     # How many devices JAX may share each op among by itself.
     automatic: int = 1
-    # Equal numbers share a tensor, and so an error.
-    literals: dict[Any, Tensor] = field(default_factory=dict)
+    literals: Literals = field(default_factory=Literals)
 
     def evaluate(self, jaxpr: Any, arguments: Values) -> Values:
         constants = []
@@ -58,21 +58,10 @@ class Interpreter:
         return read(jaxpr.outvars)
 
     def _literal(self, literal: Literal) -> Any:
-        """JAX has rounded the number that was written, which a wider kernel need not do."""
-        if np.ndim(literal.val) or not is_inexact(literal.aval):
-            return held(literal.val if is_key(literal.aval) else _typed(literal))
-        value = _typed(literal)
-        if (key := (value.dtype, value.tobytes())) not in self.literals:
-            number, limits = value.item(), jnp.finfo(value.dtype)
-            whole = number.real % 1 == 0 and abs(number) * float(limits.eps) <= 2
-            masks = not abs(number) < float(limits.max) or number.real < rules.MASKED_BELOW
-            with settings.lowered(label="constants"):
-                self.literals[key] = (
-                    as_tensor(value)
-                    if whole or masks
-                    else torch.tensor(number, dtype=torch_dtype(value.dtype))
-                )
-        return self.literals[key]
+        if is_key(literal.aval):
+            return literal.val
+        value = np.asarray(literal.val).astype(cast(Any, literal.aval).dtype)
+        return self.literals.tensor(value) if is_inexact(value) and not value.ndim else held(value)
 
     def _apply(self, equation: JaxprEqn, operands: Values) -> Values:
         name, params = equation.primitive.name, equation.params
@@ -225,10 +214,6 @@ def is_inexact(x: Any) -> bool:
 
 def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _typed(literal: Literal) -> Any:
-    return np.asarray(literal.val).astype(cast(Any, literal.aval).dtype)
 
 
 def held(array: Any) -> Any:

@@ -1,7 +1,7 @@
 """A JAX function with its arguments, which the tracer runs as it does a torch one."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from torch import Tensor
 from tolmodel.tracing import memory
 from tolmodel.tracing.arrays import as_tensor
 from tolmodel.tracing.jaxpr.interpreter import Interpreter, held, is_inexact, is_key
+from tolmodel.tracing.jaxpr.literals import Literals, numbers_in
 from tolmodel.tracing.program import Key, Program, Results, _is_float
 
 
@@ -79,6 +80,19 @@ class JaxProgram(Program):
                 f"{str(error).splitlines()[0]}"
             ) from error
 
+    @cached_property
+    def _written(self) -> frozenset[float]:
+        """The function's numbers before 16 bits round them, if it also runs in float32."""
+
+        def widened(*arrays: Any) -> list[Any]:
+            wide = (x.astype(np.float32) if x.dtype.itemsize == 2 else x for x in arrays)
+            return self._flat(self.fn, Outputs())(*wide)
+
+        if any(x.dtype.itemsize == 2 for x in self._arrays):
+            with suppress(Exception):  # It may insist on its dtypes in any way.
+                return frozenset(numbers_in(jax.make_jaxpr(widened)(*self._arrays)))
+        return frozenset()
+
     def run(
         self, fn: Any = None, *modes: AbstractContextManager[Any], copy: bool = False
     ) -> Results:
@@ -90,10 +104,11 @@ class JaxProgram(Program):
         """The same, with the integer outputs too."""
         if fn is None:
             (jaxpr, outputs), tensors = self._staged, self.tensors
+            interpreter = Interpreter(automatic=self._devices, literals=Literals(self._written))
             with torch.no_grad(), torch._C._DisableAutocast(), ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                [found] = Interpreter(automatic=self._devices).evaluate(jaxpr, [tensors])
+                [found] = interpreter.evaluate(jaxpr, [tensors])
                 found = [x.contiguous() for x in found]
         else:
             # Copies, since a function may donate its arguments.
