@@ -1,4 +1,6 @@
-"""Derive a tolerance for the mean of stochastic roundings, use it, explain it and verify it."""
+"""The three calls: derive a tolerance and verify it, check a kernel, and locate a fault."""
+
+import copy
 
 import torch
 
@@ -20,4 +22,13 @@ actual = round_stochastically(expected[:, None].repeat(1, DRAWS), generator).flo
 tol = tolmodel.recommend(op="sr_mean", dtype=tolmodel.bf16, n=DRAWS)
 torch.testing.assert_close(actual, expected, **tol)
 print(tol.explain(), end="\n\n")
-print(tolmodel.verify(tol))
+print(tolmodel.verify(tol), end="\n\n")
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
+wide, x = copy.deepcopy(model.bfloat16()).float(), torch.randn(32, 64).bfloat16()
+print(tolmodel.check(lambda x: wide(x.float()).bfloat16(), model, x).explain(), end="\n\n")
+
+faulty = copy.deepcopy(model)
+faulty[1].register_forward_hook(lambda module, args, out: out * 1.02)
+print(tolmodel.locate(faulty, model, x).explain())
