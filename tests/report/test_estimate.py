@@ -15,6 +15,12 @@ NAMES = vars(math) | {"min": min, "max": max, "abs": abs, "__builtins__": {}}
 NEAR = [
     ("sr_mean", "bf16", {"n": 100_000}),
     ("sr_mean", "e4m3", {"n": 1000, "reference": "kernel"}),
+    ("sr_mean", "bf16", {"n": 100_000, "order": "sequential"}),
+    (
+        "matmul",
+        ("q4_0", "q8_0"),
+        {"m": 16, "n": 16, "k": 256, "out_dtype": "fp32", "inputs": uniform(-1, 1)},
+    ),
     ("cast", "e5m2", {"rounding": "stochastic"}),
     ("ulp", "fp16", {"ulps": 3, "scale": 10}),
     ("sum", "bf16", {"n": 4096, "reference": "exact"}),

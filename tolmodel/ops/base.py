@@ -21,7 +21,7 @@ from tolmodel.describe.kernel import (
 from tolmodel.describe.orders import library_order
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE, DEFAULT_NUMEL, Problem
 from tolmodel.errors import suggestion
-from tolmodel.formats import Format, fp32
+from tolmodel.formats import Format, bf16, fp32
 from tolmodel.model.analysis import Analysis, Step
 from tolmodel.model.errors.cumulants import Error
 from tolmodel.model.errors.distributions import ScenarioMixture
@@ -112,15 +112,18 @@ class Op(ABC):
 
     def variations(self, problem: Problem) -> list[dict[str, Any]]:
         """Other answers to what a description assumes, for a reviewer to compare."""
-        kernel = problem.kernel
+        kernel, narrow = problem.kernel, problem.dtype if problem.dtype.precision >= 8 else bf16
         options: list[dict[str, Any]] = [
             self.both(problem, order="sequential" if kernel.order == "tree" else "tree"),
-            {"accum_dtype": fp32 if kernel.accum_dtype == problem.dtype else problem.dtype},
+            {"accum_dtype": narrow if kernel.accum_dtype.holds(fp32) else fp32},
+            {"out_dtype": narrow},
             {"hardware": "any" if kernel.hardware == "cpu" else "cpu"},
             {"input_precision": "ieee" if kernel.input_precision else "tf32"},
             {"reference": "kernel" if problem.reference.kind == "exact" else "exact"},
             {"rounding": "truncate" if kernel.rounding == "nearest" else "nearest"},
         ]
+        if kernel.split_k > 1:
+            options += [{"partial_dtype": fp32, "reduce_dtype": fp32}, {"reduce_dtype": narrow}]
         return [one for one in options if one.keys() <= self.arguments.keys()]
 
     def terms(self, problem: Problem) -> int:
@@ -150,7 +153,7 @@ class Op(ABC):
         """What to change in a test whose band is too wide to see a plain fault."""
         if problem.reference.kind == "unquantized":
             return "Give both sides the same rounded inputs, or hold the result to a limit on NMSE."
-        if problem.numel < 100:
+        if problem.numel < 100 and problem.kernel.accum_dtype.holds(fp32):
             return "Compare more elements, or use inputs whose results are well above atol."
         return (
             "Test with a wider accumulator or output format, fewer terms, or inputs whose results "

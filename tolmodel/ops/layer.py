@@ -16,7 +16,7 @@ from tolmodel.formats import Array, Format, as_float64
 from tolmodel.model.analysis import Alternative, Analysis
 from tolmodel.model.errors.distributions import SampledErrors
 from tolmodel.model.layers.faults import fault_distributions
-from tolmodel.model.layers.outputs import Piece, summarise
+from tolmodel.model.layers.outputs import Piece, runs, summarise
 from tolmodel.model.layers.rows import Rows, drawn_rows
 from tolmodel.model.sums.derivation import STALL_ADVICE
 from tolmodel.model.sums.random_sums import check_range
@@ -57,6 +57,14 @@ class Layer(Op):
             return []
         tree = self.both(problem, order="tree")
         return [Alternative("the kernel adds as a tree", tree)] * (self.length(problem) > 3)
+
+    def variations(self, problem: Problem) -> list[dict[str, Any]]:
+        found = [*super().variations(problem), {"library": "jax"}]
+        if not runs(problem)[0].stored:
+            return found
+        # Stating an order would also remove the allowance for torch's kernel, and so mislead.
+        wide = {"accum_dtype": problem.kernel.accum_dtype}
+        return [wide, *(one for one in found if "order" not in one)]
 
     def analyse(self, problem: Problem) -> Analysis:
         if not problem.numel or not self.length(problem):

@@ -17,6 +17,8 @@ from tolmodel.formats.gguf import Gguf
 from tolmodel.formats.scaled import Integers, Scaled, as_scaled
 from tolmodel.model.analysis import Alternative
 from tolmodel.model.errors.distributions import SampledErrors, ScenarioMixture
+from tolmodel.model.estimates.arithmetic import Estimate
+from tolmodel.model.estimates.sums import of_block_sums, of_sum
 from tolmodel.model.quantized import fidelity, figures
 from tolmodel.model.quantized.fidelity import Operand, ProductBlocks
 from tolmodel.model.quantized.figures import Factor, Figures, Limits
@@ -113,6 +115,16 @@ class ScaledMatmul(Matmul):
             multiplied=bf16 if wide else widest,
             dequantized=_dequantized(problem),
         )
+
+    def estimate(self, problem: Problem) -> Estimate:
+        weights, sides = _takes_block_sums(problem), [*filter(None, self._sides(problem))]
+        more = [] if weights is None else [of_block_sums(problem, weights)]
+        return of_sum(problem, sides, self.length(problem), more)
+
+    def variations(self, problem: Problem) -> list[dict[str, Any]]:
+        # An order for both sides would also drop the allowance for block sums, and so mislead.
+        plain = _takes_block_sums(problem) is None
+        return [one for one in super().variations(problem) if plain or "order" not in one]
 
     def _parts(self, problem: Problem, side: Side, other: Side | None) -> list[Part]:
         if not (formats := _formats(problem)):

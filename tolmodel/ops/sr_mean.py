@@ -90,7 +90,12 @@ class SrMean(RoundingOp):
 
     def variations(self, problem: Problem) -> list[dict[str, Any]]:
         order = "sequential" if problem.kernel.order == "tree" else "tree"
-        return [{"n": 4 * problem["n"]}, {"order": order}, {"random_bits": 4}]
+        return [
+            {"n": 4 * problem["n"]},
+            {"order": order},
+            {"random_bits": 4},
+            {"accum_dtype": problem.dtype},
+        ]
 
     def analyse(self, problem: Problem) -> Analysis:
         dist = mean_of_draws(problem, _cells(problem))

@@ -57,7 +57,7 @@ def difference(tol: Solution) -> str:
             near = 0.01 < times < 100
             parts.append(f"{name} is {times:.2g}x this" if near else f"{name} is {ours:.3g}")
     if not parts:
-        return "The solver's pair agrees with this, within 10%"
+        return "The pair above, from a numerical solver, agrees with this within 10%"
     ratio = _band(tol, values["atol"], values["rtol"]) / (_band(tol, *tol) or math.inf)
     moved = (tol.atol - values["atol"]) * (tol.rtol - values["rtol"]) < 0 and 1 / 2 < ratio < 2
     trade = ", and trades atol against rtol for the narrowest mean band" * moved
@@ -82,7 +82,10 @@ def effects(tol: Solution) -> list[tuple[dict[str, Any], float]]:
         ratio = _estimated_band(tol, other.lines) / base if other else 1
         if ratio and not 1 / _ALIKE < ratio < _ALIKE:
             found.append((change, ratio))
-    return sorted(found, key=lambda one: -abs(math.log(one[1])))
+    found.sort(key=lambda one: -abs(math.log(one[1])))
+    # The largest few, and the best way to narrow the band among them.
+    narrower = [one for one in found if one[1] < 1][:1]
+    return found[:2] + [one for one in narrower + found[2:] if one not in found[:2]][:2]
 
 
 def effect(change: dict[str, Any], ratio: float) -> tuple[str, str]:

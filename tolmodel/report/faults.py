@@ -101,7 +101,10 @@ def bits_caught(
 def gain_sentence(gain: float) -> str:
     if math.isinf(gain):
         return "No gain is sure to fail: too many results are near zero"
-    return f"The smallest gain (relative error on every element) that fails is {percent(gain)}"
+    return (
+        f"The smallest gain (relative error on every element) "
+        f"that fails {CAUGHT:.0%} of runs is {percent(gain)}"
+    )
 
 
 def zeros_pass(analysis: Analysis, numel: int, atol: float, rtol: float) -> bool:

@@ -135,6 +135,8 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
 
     def _how_often(self) -> str:
         if not self._loose:
+            if not self.flake_rate:
+                return "no correct runs, in the model"
             bound = "" if self.exact else "at most "
             return f"{bound}{share(self.flake_rate or 0.0)} of correct runs"
         rate, when = self._estimated
@@ -156,7 +158,13 @@ class Audit(faults.Judged, Paged, Generic[_Ours]):
         if self.flaky:
             needed = "Not enough: it can be flaky too" if old.flaky else "It makes the test flaky"
         elif old.flaky:
-            needed = f"A change is needed, and {pair(*tol)} is enough"
+            needed = f"It is safe. A change is needed, and {pair(*tol)} is enough"
+        elif old.caveats:
+            needed += f", or for {', '.join(old.caveats)}"
+        if self.flaky and old._loose and not self._loose and self._estimated[1]:
+            needed += (
+                f" (an estimated {share(self._estimated[0])} of runs for the old pair's kernel)"
+            )
         lost = [faults.short_name(fault) for fault in old.caught if fault in self.missed]
         before, after = (one._bits for one in (old, self))
         lost += [f"stochastic rounding with {after + 1} to {before} random bits"] * (

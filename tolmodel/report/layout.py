@@ -67,7 +67,11 @@ class Page:
                     lines.append(f"- {_span(label) + ' ' if label else ''}{_escaped(sentence)}")
             body.append("\n".join(lines))
             if section.folded:
-                blocks += [f"<details>{_tag('summary', section.title)}", *body, "</details>"]
+                blocks += [
+                    f"<details><summary>{html.escape(section.title, False)}</summary>",
+                    *body,
+                    "</details>",
+                ]
             else:
                 blocks += [f"**{_escaped(section.title)}**", *body]
         return "\n\n".join(filter(None, blocks))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tolmodel import ops
+from tolmodel.formats import fp32
 from tolmodel.platforms.hardware import UNPUBLISHED
 from tolmodel.report import arithmetic, code, faults
 from tolmodel.report.assumptions import assumptions, inputs, setting
@@ -78,7 +79,7 @@ def comment(tol: Solution) -> str:
     sentences = [
         f"{pair(*tol)}: {claim}.",
         f"{arithmetic.deciding(tol)}.",
-        f"Smallest gain that fails: {percent(tol.smallest_gain)}.",
+        f"Smallest gain that is sure to fail: {percent(tol.smallest_gain)}.",
     ]
     lines = [x for text in sentences for x in wrapped(one_line(text), _CODE_WIDTH, "# ", "#   ")]
     return "\n".join([*lines, *_origin(tol, "# ", "#   ")])
@@ -123,18 +124,21 @@ def _assumed(tol: Solution) -> list[str]:
     if _is_traced(tol):
         most = analysis.sources.partition(";")[0].rpartition(" ")[0]
         moved = f"The roundings of {most} move it most"
-        return [*analysis.assumptions[:2], *[moved] * bool(most)]
+        fused = "; fused=True would leave out those in 16 bits" * (
+            not dict(problem.parameters).get("fused") and not problem.dtype.holds(fp32)
+        )
+        return [*analysis.assumptions[:2], *[moved + fused] * bool(most)]
     shown = [*_ALWAYS, *(name for name in _WHEN_STATED if name in problem.stated)]
     labels = [label for label, _ in assumptions(problem, analysis)]
     kernel = [label for label in labels if label.partition("=")[0] in shown]
-    effects = [" would make it ".join(arithmetic.effect(*x)) for x in arithmetic.effects(tol)[:3]]
+    effects = [" would make it ".join(arithmetic.effect(*x)) for x in arithmetic.effects(tol)]
     uncovered = [one.when for one in tol._caveats]
     own = [sentence for text in analysis.assumptions for sentence in text.split(". ")]
     allowances = [x for x in own if x.startswith("Allows for") or UNPUBLISHED in x]
     sentences = [
         kernel and f"It assumes {', '.join(kernel)}",
         *(sentence.rstrip(".") for sentence in allowances),
-        effects and f"By this arithmetic, what moves the band most: {'; '.join(effects)}",
+        effects and f"By this arithmetic, what moves the allowed error most: {'; '.join(effects)}",
         not effects and tol.basis != "stated" and "Only the formats move the band much",
         uncovered and f"It does not hold where {', or where '.join(uncovered)}",
     ]

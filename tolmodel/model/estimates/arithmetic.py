@@ -22,12 +22,14 @@ RMS = f"{math.sqrt(BINADE_MEAN / 3):.2f}"
 MEAN = f"{1 / (2 * math.log(2)):.2f}"
 # The parts of formulas that a reviewer would ask about.
 _LEGEND = {
-    f"{RMS} * ": f"{RMS} * 2**-p is the RMS error of one rounding to p bits",
+    f"{RMS} * ": f"{RMS} * 2**-p is the RMS error of one rounding to p bits "
+    "(bf16 has 8, fp16 11, float32 24)",
     f"{MEAN} * ": f"{MEAN} * 2**-p is the mean loss of one cut to p bits",
-    "**2 / (2 * pi)": "z**2 / (2 * pi) is the tail of noise times a running sum's random swing",
+    "**2 / (2 * pi)": "the error is normal noise times the running sum's own normal "
+    "swing (size / pi), and such a product passes z**2 / 2 as rarely as one factor passes z",
     " / sqrt(12)": "size / sqrt(12) is how far a running sum's average lies from half the result",
-    "* z / 3": "z / 3 is the part of that error that follows the result",
-    "max(z / ": "max(z / parts, 1) allows for large parts that cancel",
+    "* z / 3": "z / 3 is its share that grows with the result",
+    "max(z / ": "max(z / parts, 1) allows for parts that are far larger than usual, and cancel",
 }
 
 

@@ -1,13 +1,13 @@
 """The estimates for roundings of given values: one cast, the mean of many, and scaled codes."""
 
+from tolmodel.describe.kernel import Kernel
+from tolmodel.describe.orders import Blocked
 from tolmodel.describe.problem import Problem
 from tolmodel.formats import Format, ulp
 from tolmodel.formats.scaled import Scaled
-from tolmodel.model.estimates.arithmetic import Estimate, code_step, number
-from tolmodel.model.estimates.sums import Terms, of_side, write
+from tolmodel.model.estimates.arithmetic import MEAN, Estimate, code_step, half_ulp, number
 from tolmodel.model.fit import rtol_floor
 from tolmodel.model.stochastic.draw_mean import averaging_kernels
-from tolmodel.model.sums.comparison import Side
 
 
 def _with_ulp(fmt: Format) -> Estimate:
@@ -46,20 +46,30 @@ def of_draw_mean(problem: Problem) -> Estimate:
     parts = ["z * sigma"]
     if (bits := problem["random_bits"]) and not paired:
         parts += _if_it_matters(sheet, "bias", f"ulp * 2**-{bits}", f"of only {bits} random bits")
-    terms = Terms(n, fmt.precision, fmt.eps / 2, True, problem.element_rate)
-    sources = [x for kernel in kernels for x in of_side(sheet, Side(kernel, (fmt,), n), terms)]
-    adding = Estimate([*sheet.lines])
-    if sheet.value("z * sigma") < 5 * sum(
-        map(adding.value, own := write(adding, problem, sources, True)[1])
-    ):
-        sheet, parts = adding, parts + own
+    why = f"adding the draws in {kernels[0].accum_dtype}: like values repeat their errors"
+    drift = " + ".join(_drift(kernel, fmt, n) for kernel in kernels)
+    drifts = _if_it_matters(sheet, "drift", f"min({drift}, 1)", why)
+    parts += drifts
     floor, name = rtol_floor(problem)
     parts += _if_it_matters(sheet, "cast", number(floor), name.partition(",")[0])
     subnormal = max(x.smallest_normal for x in (fmt, problem.kernel.out_dtype))
-    sheet.add("rtol", " + ".join(parts), "just above a power of two")
+    sheet.add("rtol", " + ".join(parts), "for the worst input, just above a power of two")
     sheet.add("atol", f"rtol * {number(subnormal)}", _SUBNORMAL)
     sheet.omits = "the binomial's exact tail" + " over the described inputs" * bool(problem.inputs)
+    if drifts:
+        sheet.omits = "the worst case of each partial sum's rounding"
     return sheet
+
+
+def _drift(kernel: Kernel, fmt: Format, n: int) -> str:
+    """Half a step of each partial sum, over n. The first draws add exactly: they have few bits."""
+    accum, order = kernel.accum_dtype, kernel.order
+    u, exact = half_ulp(accum), min(2 ** max(accum.precision - fmt.precision, 0), n)
+    if order == "tree":
+        return f"{u} * log2({n} / {exact})"
+    if isinstance(order, Blocked):
+        return f"{MEAN} * {u} * ({order.size} + {n} / {order.size}) / 2"
+    return f"{MEAN} * {u} * ({n} - {exact}**2 / {n}) / 2"
 
 
 def _if_it_matters(sheet: Estimate, name: str, formula: str, why: str) -> list[str]:

@@ -45,7 +45,10 @@ def _narrow(sheet: Estimate, sides: Sequence[Run], sizes: Sequence[str]) -> list
     both = " * 2" * all(run.stored for run in sides[1:]) * (len(sides) > 1)
     why = f"storing {', '.join(sides[0].stored)} in {out}"
     total = sizes[0] if len(sizes) == 1 else f"({' + '.join(sizes)})"
-    sheet.add("stored", f"{half_ulp(out)} * {total}{both}", why)
+    why += ", on both sides" * bool(both)
+    sheet.add(
+        "stored", f"{half_ulp(out)} * {total}{both}".replace(" * 1 ", " ").removesuffix(" * 1"), why
+    )
     return ["stored"]
 
 
@@ -66,11 +69,12 @@ def of_softmax(problem: Problem, *, logarithm: bool, one_result: bool) -> Estima
     ulps, log = run.kernel.device.function_ulps, max(math.log(n), 1)
     gap = number(max(spread * math.sqrt(2 * log), 1))
     size = number(log + spread**2 / 2 if spread < 2 else float(gap))
+    rounded = f"its result is near {size}" if logarithm else f"x - max, near {gap}, rounds twice"
     sheet.add(
         "single",
         f"{half_ulp(run.accum)} * ({2 * ulps} + {size if logarithm else f'2 * {gap}'})"
         + " * sqrt(2)" * (len(sides) > 1),
-        f"{'log' if logarithm else 'exp'} errs by {ulps} ULP, and x - max is rounded",
+        f"{'log' if logarithm else 'exp'} errs by {ulps} ULP, and {rounded}",
     )
     parts += ["single", *_cast_inputs(sheet, run, f"2 * {gap}")]
     if not logarithm:

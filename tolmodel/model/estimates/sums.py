@@ -65,7 +65,9 @@ class Terms:
     rate: float
 
 
-def of_sum(problem: Problem, sides: Sequence[Side], n: int) -> Estimate:
+def of_sum(
+    problem: Problem, sides: Sequence[Side], n: int, more: Sequence[Source] = ()
+) -> Estimate:
     """For independent terms. A result is near zero unless its mean is z deviations from there."""
     sheet, divisor = Estimate(), sides[0].divisor
     sheet.add_z(problem)
@@ -81,10 +83,12 @@ def of_sum(problem: Problem, sides: Sequence[Side], n: int) -> Estimate:
     if not one_signed:
         over = f" / {divisor}" * (divisor > 1)
         sheet.add(
-            "size", f"{number(deviation)} * sqrt({n}){over}", "a result's deviation, from a term's"
+            "size",
+            f"{number(deviation)} * sqrt({n}){over}",
+            "a result's deviation: a term's, times the root of their count",
         )
     sources = [x for side in sides for x in of_side(sheet, side, terms)]
-    sources += _of_inputs(problem, sides, terms)
+    sources += [*_of_inputs(problem, sides, terms), *more]
     absolute, relative = write(sheet, problem, sources, one_signed)
     late = [side.kernel.out_dtype for side in sides if True in side.bias_after_cast]
     bias: list[str] = []
@@ -218,6 +222,7 @@ def _of_additions(level: Level, depth: int, terms: Terms, last_is_cast: bool) ->
     inexact = _inexact(fmt, terms, level.span)
     count = min(every, _at_most(inexact, terms.rate))
     what = f"{every:,} {'levels of a tree' if tree else 'additions in sequence'}, in {fmt}"
+    what += " (the last is the result's own rounding)" * last_is_cast
     what += f"; up to {count:,} of them round" * (count < every)
     stochastic = level.rounding == "stochastic"
     noise = Source("noise", f"{RMS} * {u} * sqrt({count}{' * 2' * stochastic})", what, "", "")
@@ -281,7 +286,7 @@ def _of_matrix_unit(level: Level, terms: Terms) -> Iterator[Source]:
     why += (
         f"; up to {steps:,} of those steps lose bits" if steps < every else f", so {steps:,} times"
     )
-    why += f"; {share:.2g} of each cut is left after aligning"
+    why += f"; {share:.2g} is the share of the lost bits that aligning had kept"
     # Only bits that the alignment kept can be lost, and at least one carry's.
     # The partial sums add up to S / 2 for each step, give or take size / sqrt(12).
     lost = Source(
@@ -295,15 +300,30 @@ def _of_matrix_unit(level: Level, terms: Terms) -> Iterator[Source]:
     )
     cut = min(_at_most(_inexact(core.aligned, terms, level.span), terms.rate), level.span)
     why, grid = (
-        f"it cuts {cut:,} products to {core.fraction_bits} fraction bits",
+        f"it aligns products to {core.aligned.precision} bits, which cuts up to {cut:,} of them",
         half_ulp(core.aligned),
     )
     cuts = replace(lost, name="cuts", scale=f"{MEAN} * {grid} * {cut}", why=why)
     if not terms.one_signed:
         # A cut errs twice as much as a rounding, and here with either sign.
-        cuts = replace(cuts, scale=f"2 * {RMS} * {grid} * sqrt({cut})")
+        cuts = replace(
+            cuts,
+            scale=f"2 * {RMS} * {grid} * sqrt({cut})",
+            why=f"{why}; a cut errs twice as much as a rounding",
+        )
         cuts = _in_sequence(cuts, level.span < terms.n)
     yield from (lost, cuts)
+
+
+def of_block_sums(problem: Problem, weights: int) -> Source:
+    """The weights' offset, about the largest of a block, times the activations' own errors."""
+    fmt, n, other = problem.dtypes[weights], problem["k"], 1 - weights
+    assert isinstance(fmt, Scaled)
+    error = _code_error(n, problem.dtypes[other], problem.inputs[other])
+    why = "ggml's CUDA kernels multiply the weights' offset by unquantised activations: "
+    why += "the offset in deviations, times an activation's step / sqrt(12)"
+    scale = f"sqrt(2 * log({fmt.block})) * {error}"
+    return Source("offset", scale, why, "{} * {z}", "", "each block's own offset")
 
 
 def _code_error(n: int, fmt: Format, source: Input) -> str:
@@ -324,7 +344,12 @@ def _of_inputs(problem: Problem, sides: Sequence[Side], terms: Terms) -> Iterato
     ):
         errors = ", ".join(map(partial(_code_error, terms.n), problem.dtypes, problem.inputs))
         yield Source(
-            "codes", f"hypot({errors})", "quantising the operands", "{} * {z}", "", "each scale"
+            "codes",
+            f"hypot({errors})",
+            "each operand's relative RMS error; an integer's is its largest / codes / sqrt(12)",
+            "{} * {z}",
+            "",
+            "each scale",
         )
         return
     if any(isinstance(x, Scaled) and x.has_float_scale for x in problem.dtypes):

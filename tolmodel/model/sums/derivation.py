@@ -132,6 +132,8 @@ def _stall(outcome: Outcome, sums: Sums) -> str | None:
         # The sum that has stalled may rest just below the binade that stops it.
         if float(level.format.spacing(1.05 * peak)) > 2 * part * sums.unit > 0:
             may = "can stall, if it adds in sequence" if level.unordered else "stalls"
+            # The modelled peak may lie beyond the sum at which terms are first lost.
+            peak = min(peak, 2 * part * sums.unit / level.format.eps * 2)
             return (
                 f"{level.format} accumulator {may}: near {peak:.3g} a term of "
                 f"{part * sums.unit:.3g} is under half an ULP and is lost"
