@@ -1,5 +1,6 @@
 """What recommend_for accepts, returns and leaves alone."""
 
+import gc
 import json
 import math
 import pickle
@@ -309,3 +310,12 @@ def test_an_overflow_on_the_way_to_zero_does_not_widen_the_whole_pair(dtype):
     tol = recommend_for(swiglu, x, y, reference="exact")
     assert used(eager, exact, tol) <= 1
     assert tol.atol < torch.finfo(dtype).eps * exact.abs().mean() / 10
+
+
+def test_a_callers_frozen_objects_stay_frozen():
+    gc.freeze()
+    try:
+        tolmodel.recommend_for(torch.exp, torch.ones(4))
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()

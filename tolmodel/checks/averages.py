@@ -70,7 +70,7 @@ def averages(
     modes = [mode for mode in (dist.rounding, dist.reference) if mode]
     if sides := modes.count("stochastic"):
         drift = sides * chance_error(dist.cells, dist.random_bits).max()
-        drift += modes.count("nearest") / 2 + modes.count("truncate")
+        drift += modes.count("nearest") / 2 + modes.count("truncate") + modes.count("floor")
         return _of_draws(problem, actual, expected, 1, sides, float(drift), rate)
     # Two like casts of one value are equal. They differ only where the value did before them.
     cast = Cast(problem.dtype, dist.rounding)
@@ -196,7 +196,8 @@ def _measured(
         rms = (before.rms + math.sqrt(before.rms**2 + 4 * size)) / 2
         found.append(Average("mean error", float(np.abs(error).mean()), size))
     else:
-        nearest, truncating = casts.modes.count("nearest"), casts.modes.count("truncate")
+        nearest = casts.modes.count("nearest")
+        truncating = casts.modes.count("truncate") + casts.modes.count("floor")
         drift = scatter * (len(casts.modes) - truncating) + nearest * ties + truncating
         rms = before.rms + len(casts.modes) - nearest / 2
     signed = before.signed + drift

@@ -83,9 +83,9 @@ def effects(tol: Solution) -> list[tuple[dict[str, Any], float]]:
         if ratio and not 1 / _ALIKE < ratio < _ALIKE:
             found.append((change, ratio))
     found.sort(key=lambda one: -abs(math.log(one[1])))
-    # The largest few, and the best way to narrow the band among them.
+    # The largest few, and the best way to narrow the band.
     narrower = [one for one in found if one[1] < 1][:1]
-    return found[:2] + [one for one in narrower + found[2:] if one not in found[:2]][:2]
+    return found[:3] + [one for one in narrower if one not in found[:3]]
 
 
 def effect(change: dict[str, Any], ratio: float) -> tuple[str, str]:

@@ -30,13 +30,19 @@ class Calls(TorchFunctionMode):
         self._unexplained: list[Tensor] = []
 
     def __enter__(self) -> "Calls":
-        gc.freeze()  # The collector now lists only the objects that are made from here on.
+        # Once frozen, the collector lists only newer objects. A caller's own freeze must stay.
+        self._older = gc.get_objects() if gc.get_freeze_count() else None
+        if self._older is None:
+            gc.freeze()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         new = set(map(id, gc.get_objects())) if self._unexplained else set()
-        gc.unfreeze()
+        new -= set(map(id, self._older or ())) if new else set()
+        if self._older is None:
+            gc.unfreeze()
+        self._older = None
         if not error[0] and any(id(x) in new for x in self._unexplained):
             raise ValueError(
                 "fn uses a tensor that was computed on another thread, or outside torch and "

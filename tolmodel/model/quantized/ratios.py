@@ -111,7 +111,7 @@ def outcomes(
     alike = len(casts) == 2 and casts[0] == casts[1] and casts[0].rounding != "stochastic"
     for i, (cast, step) in enumerate(zip(casts, steps, strict=True) if not alike else ()):
         # Beyond rounding to nearest, truncation adds a bias, and a stochastic cast as much noise.
-        steady = steady + step / 2 * (cast.rounding == "truncate")
+        steady = steady + step / 2 * (cast.rounding in ("truncate", "floor"))
         variance = variance + step**2 / 12 * ((cast.rounding == "stochastic") + i * (1 + 2 * ties))
     if alike:
         # An error blurs the place of a tie in its cell, and leaves the tie's larger variance.
