@@ -54,7 +54,8 @@ def of_draw_mean(problem: Problem) -> Estimate:
     parts += _if_it_matters(sheet, "cast", number(floor), name.partition(",")[0])
     subnormal = max(x.smallest_normal for x in (fmt, problem.kernel.out_dtype))
     sheet.add("rtol", " + ".join(parts), "for the worst input, just above a power of two")
-    sheet.add("atol", f"rtol * {number(subnormal)}", _SUBNORMAL)
+    # So near zero, the draws add exactly.
+    sheet.add("atol", f"{'z * sigma' if drifts else 'rtol'} * {number(subnormal)}", _SUBNORMAL)
     sheet.omits = "the binomial's exact tail" + " over the described inputs" * bool(problem.inputs)
     if drifts:
         sheet.omits = "the worst case of each partial sum's rounding"
