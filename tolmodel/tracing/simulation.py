@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -46,6 +47,11 @@ _PROGRESS_DELAY = 5
 # Seeds of the runs that try decisions. Each misses one that is k deviations from its threshold with
 # a chance of about k / 10. To tell which elements can move, so many miss 2e-7 of real turns.
 _STRESS_SEEDS, _ELEMENT_STRESS_SEEDS = 2, 8
+# Runs with amplified errors, which reach a kink or a curve that ordinary ones seldom do. An element
+# is nonlinear if they show this much more than in proportion, or if its errors' mean is this share
+# of their RMS. At a ReLU's kink the share is 0.56; one deviation behind it, the ratio is 2.4.
+# There only half the runs err, so the deviation is sqrt(2) times their RMS.
+_FAR_RUNS, _FAR_RATIO, _ONE_SIDED = 24, 1.4, 0.35
 # Far above float64's rounding, and far below the gap between two float32 values.
 _TIE_BREAK = 2.0**-40
 
@@ -93,6 +99,8 @@ def simulate(trace: Trace, runs: int | None = None, *, elements: bool = False) -
             for one in replays.outputs.values():
                 one.deviation.div_(most).sqrt_().div_(one.gain * replays.amplitude)
             replays.attribute(most)
+            if elements and any(node.before.roundings for node in trace.nodes):
+                replays.widen_nonlinear()
         if replays.truth.decisions and (noisy or elements):
             seeds = range(_ELEMENT_STRESS_SEEDS if elements else _STRESS_SEEDS)
             for seed, sign in product(seeds, (1, -1)):
@@ -169,9 +177,12 @@ class _Replays:
         if (size := change.abs().nan_to_num_(0, 0).reshape(-1)).any():
             self.moved[key] = size.maximum(self.moved.get(key, size))
 
-    def noisy(self, runs: list[tuple[int, frozenset[str] | None]]) -> Iterator[Results]:
+    def noisy(
+        self, runs: list[tuple[int, frozenset[str] | None]], times: float = 1.0
+    ) -> Iterator[Results]:
         """A run for each seed, with errors in the ops of those labels, or else in all."""
-        noises = ((Noise(seed, self.amplitude, signs=self.large), only) for seed, only in runs)
+        amplitude = self.amplitude * times
+        noises = ((Noise(seed, amplitude, signs=self.large), only) for seed, only in runs)
         return self.replayed([Run(*noise, self.truth.decisions, self.work) for noise in noises])
 
     def first_sample(self) -> bool:
@@ -214,6 +225,27 @@ class _Replays:
             drawn = result.take(one.places) - one.exact[one.places]
             one.samples.append(drawn.nan_to_num(0, 0, 0).cpu().numpy())
 
+    def widen_nonlinear(self) -> None:
+        """A clipped or squared error has a longer tail than its deviation says."""
+        squares = [torch.zeros_like(one.exact) for one in self.outputs.values()]
+        together = _together(self.trace) if self.large else 1
+        for first in range(0, _FAR_RUNS, together):
+            seeds = range(_MOST_RUNS, _MOST_RUNS + _FAR_RUNS)[first : first + together]
+            # Errors this large may leave a matrix with no factorization.
+            with suppress(torch.linalg.LinAlgError):
+                for results in self.noisy([(seed, None) for seed in seeds], STRESS):
+                    for (one, result), total in zip(results, squares, strict=True):
+                        for error, part in one.errors(result, total):
+                            part.add_(error.square_().nan_to_num_(0, 0))
+        for (key, one), total in zip(self.outputs.items(), squares, strict=True):
+            far = total.div_(_FAR_RUNS).sqrt_().div_(one.gain * self.amplitude * STRESS)
+            mean = sum((x.double() for x in self.errors[key]), torch.zeros(())) / len(one.samples)
+            one_sided = mean.to(far).abs_() > _ONE_SIDED * one.deviation
+            widened = far.maximum(one.deviation) * math.sqrt(2)
+            one.deviation = widened.where(
+                one_sided | (far > _FAR_RATIO * one.deviation), one.deviation
+            )
+
     def known(self, runs: int) -> bool:
         return self.large and all(
             len(one.samples) >= _FEWEST_SIGNS and one.freedom >= one.nominal(runs)
@@ -221,7 +253,10 @@ class _Replays:
         )
 
     def attribute(self, runs: int) -> None:
-        """Each kind's share of the variance. In a large function the last gets what is left."""
+        """Each kind's share of the variance. In a large function the last gets what is left.
+
+        With `elements`, each element counts alike, as each has its own band.
+        """
         large = self.large
         kinds = self._kinds(_LARGE_KINDS if large else _MOST_KINDS)
         rest = kinds.pop() if large or len(kinds) == 1 else None
@@ -229,12 +264,19 @@ class _Replays:
         for kind, seed in product(kinds, range(repeats)):
             for one, result in next(self.noisy([(seed, kind)])):
                 if own := ", ".join(sorted(kind & one.history.ops)):
-                    energy = one.energy(result) / (one.gain * self.amplitude) ** 2 / repeats
+                    energy = self._energy(one, result) / (one.gain * self.amplitude) ** 2 / repeats
                     one.shares[own] = one.shares.get(own, 0.0) + np.nan_to_num(energy, posinf=0)
         for one in self.outputs.values():
             if rest and (own := ", ".join(sorted(rest & one.history.ops))):
-                left = one.typical**2 * len(one.exact) - sum(one.shares.values())
-                one.shares[own] = max(left, 0.0)
+                count = int(one.deviation.count_nonzero())
+                total = count if self.elements else one.typical**2 * len(one.exact)
+                one.shares[own] = max(total - sum(one.shares.values()), 0.0)
+
+    def _energy(self, one: Evidence, result: Tensor) -> float:
+        if not self.elements:
+            return one.energy(result)
+        scores = (error / deviation for error, deviation in one.errors(result, one.deviation))
+        return sum(float(x.nan_to_num_(0, 0, 0).square_().sum()) for x in scores)
 
     def _kinds(self, most: int) -> list[frozenset[str]]:
         """The labels with the most and coarsest roundings, each alone, and then the rest."""

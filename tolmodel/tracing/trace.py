@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tolmodel.tracing import memory
+from tolmodel.formats import fp32
+from tolmodel.tracing import memory, settings
 from tolmodel.tracing.calls import Calls
 from tolmodel.tracing.graph import Node, annotate, widened
 from tolmodel.tracing.guard import Guard
+from tolmodel.tracing.products import cut_to
 from tolmodel.tracing.program import Key, Program
 from tolmodel.tracing.recorder import Recorder
 from tolmodel.tracing.run import Run, step_together
@@ -40,6 +42,8 @@ class Trace:
     @property
     def covers_eager(self) -> bool:
         """Whether eager torch is a correct kernel. Fused ones keep float32 inside."""
+        if "input_precision" in self.platform and any(map(_cut_further, self.nodes)):
+            return False
         formats = (view.format for node in self.recorded for view in node.reads)
         return not self.fused or all(widened(fmt) == fmt for fmt in formats if fmt)
 
@@ -87,6 +91,15 @@ class Trace:
         views = {key: recorder.view(x) for key, x in tensors.items() if key not in self._unwritten}
         with torch.no_grad():
             return run.outputs(views)
+
+
+def _cut_further(node: Node) -> bool:
+    """Whether torch's flags let eager torch cut a product's operands more than was stated."""
+    if not node.rule.factors or node.reads[0].format != fp32:
+        return False
+    device = "cpu" if node.reads[0].store.device.type == "cpu" else "gpu"
+    flagged = settings.operand_format(node.rule.layer, device) or fp32
+    return not flagged.holds(cut_to(node) or fp32)
 
 
 def _shapes(node: Node) -> list[tuple[int, ...]]:

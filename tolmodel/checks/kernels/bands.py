@@ -9,6 +9,7 @@ import torch
 from scipy.special import chdtri, stdtrit
 from torch import Tensor
 
+from tolmodel.checks.kernels import truncation
 from tolmodel.checks.kernels.averages import Averages, Finding, Scaled
 from tolmodel.formats import Array, along_modulus, fp32, fp64
 from tolmodel.model.allowances import LEFT_OUT, MOST_GROUPS
@@ -49,7 +50,7 @@ class Band:
 
     An element's error before its last rounding is taken as normal, with a deviation known only as
     well as the runs tell it. A correct kernel fails with chance at most `rate`: half of that goes
-    to the elements, and half to the averages.
+    to the elements, four tenths to the averages, and a tenth to the test for truncation.
     """
 
     def __init__(
@@ -87,7 +88,10 @@ class Band:
             self.excess = float(np.abs(known[1]).max(initial=0, where=beyond))
             radius += 2 * self.excess
         self.allowed = allowed(rate)
-        self.unbounded = int(np.isinf(self.allowed).sum())
+        # A decision that may move an element by a typical result leaves it no real limit.
+        self.unbounded = int(
+            (np.isinf(self.allowed) | (radius > max(size.mean(), fp32.smallest_normal))).sum()
+        )
 
         # A tie errs by more than an even error does.
         cast = np.maximum(fmt.spacing(size) / math.sqrt(12), np.abs(known[0])) * math.sqrt(sides)
@@ -111,7 +115,8 @@ class Band:
             if max(one.history.unit, fmt.unit_roundoff) > fp32.unit_roundoff
             else _WIDE_GROUPS,
         )
-        self._averages = Averages(scaled, rate / 2)
+        self._averages = Averages(scaled, rate * 0.4)
+        self._active, self._truncation_rate = active, rate * 0.1
 
     @property
     def nbytes(self) -> int:
@@ -134,6 +139,10 @@ class Band:
             share[self._wrongly_special(actual)] = np.inf
         where = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))
         findings, gains = self._averages.judge(error * self.weight)
+        if not self.format.holds(fp32):
+            sides = self.exact[self._active], actual[self._active]
+            if (used := truncation.evidence(self.format, *sides, self._truncation_rate)) > 1:
+                findings.append(Finding("truncation", used, (None,) * actual.ndim))
         # A gain under one ULP may be lost in the rounding of what the kernel returned.
         gain = max(
             min(self._element_gain(actual, sign), max(on_average, self.format.eps))

@@ -30,7 +30,7 @@ def likeliest(band: Band | Codes, actual: Any, verdict: Verdict, fused: bool, cu
     if special.any():
         return "a finite value where the true result is NaN or infinite, as under a missing mask"
     if not actual.any():
-        return "the result is all zeros, as if never written"
+        return "the result is all zeros or missing, as if never written"
     error = band.errors(actual)
     return (
         _truncation(band, error)

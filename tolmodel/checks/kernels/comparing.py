@@ -120,7 +120,7 @@ class _Comparison:
                     if isinstance(one, Band)
                 }
             gain, noise = asides["fused"][key]
-            if noise < band.noise / 2:
+            if noise < band.noise / 2 and gain < 1:
                 return (
                     f"Eager torch's {self.expected.poor[key]} sets the band: it makes most of an "
                     f"error {band.noise:.0f} times that of the last rounding. If the kernel keeps "
@@ -174,7 +174,13 @@ def _failure(band: Band | Codes, actual: Any, verdict: Verdict) -> str:
             found[0] += (
                 f": {element.used:.3g} times the {band.allowed[at]:.3g} that rounding allows"
             )
-    if averages and (worst := max(averages, key=lambda x: x.used)).used > 1:
+    if not (failed := [x for x in averages if x.used > 1]):
+        return found[0] + "."
+    # Of a fault that is everywhere, the whole says more than its worst slice.
+    worst = max(failed, key=lambda x: (x.test != "truncation", x.where.count(None), x.used))
+    if worst.test == "truncation":
+        found.append("Nearly every element is the true value cut toward zero, and not rounded")
+    else:
         whole = all(i is None or n == 1 for i, n in zip(worst.where, actual.shape, strict=True))
         where = "all elements" if whole else causes.place(worst.where)
         found.append(

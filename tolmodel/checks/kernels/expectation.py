@@ -19,8 +19,8 @@ from tolmodel.tracing.program import Key
 from tolmodel.tracing.simulation import affordable_runs, simulate
 from tolmodel.tracing.trace import Trace
 
-# As many runs as take about this long, but no fewer than these. With 24, an element's band is
-# about twice what a known deviation would need; with 128, a tenth more.
+# As many runs as take about this long, but no fewer than these. At a rate of 1e-12 for an element,
+# Student's t with 24 is twice the normal quantile; with 128, a tenth more.
 _SECONDS, _FEWEST_RUNS = 1.0, 24
 _KEPT_BYTES, _KEPT_COUNT = 2**30, 32
 # An op is poor if it makes most of an error that is this many times the last rounding's.
@@ -93,7 +93,7 @@ def _fingerprint(trace: Trace) -> tuple[Any, ...]:
                 repr((store.dtype, store.size, store.device, store.initial is None)).encode()
             )
             if store.initial is not None:
-                digest.update(store.initial.detach().view(torch.uint8).cpu().numpy().data)
+                digest.update(_bytes(store.initial))
         return numbers[store], view.dtype, view.shape, view.stride, view.offset, view.conj, view.neg
 
     for node in trace.nodes:
@@ -102,5 +102,13 @@ def _fingerprint(trace: Trace) -> tuple[Any, ...]:
         digest.update(repr((str(node.op), node.label, views, rounding)).encode())
     results = [(key, described(view)) for key, view in trace.views.items()]
     digest.update(repr((results, trace.fused, trace.covers_eager)).encode())
+    if any(getattr(node.op, "namespace", "aten") != "aten" for node in trace.nodes):
+        # A custom op is Python code again, so only its results show what it did.
+        for x in trace.eager.values():
+            digest.update(_bytes(x.resolve_conj().contiguous().flatten()))
     # A registered rule is known by its identity, which the key keeps alive.
-    return digest.digest(), tuple((node.rule.inner, node.rule.kind) for node in trace.nodes)
+    return digest.digest(), tuple(node.rule for node in trace.nodes)
+
+
+def _bytes(flat: torch.Tensor) -> memoryview:
+    return flat.detach().view(torch.uint8).cpu().numpy().data

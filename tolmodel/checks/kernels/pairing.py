@@ -48,7 +48,9 @@ def pair(kernel: Any, program: Observed, reference: Returned, keys: list[Key]) -
             continue  # Only the reference works in place.
         if source is None:
             continue
-        if source not in actual.tensors:
+        if source not in actual.tensors and key[0] == "gradient":
+            found.tensors[key] = torch.zeros_like(expected)  # As autograd takes it.
+        elif source not in actual.tensors:
             found.mismatches.append(f"{name}: the kernel gives no such tensor")
         elif actual.dtypes[source] != reference.dtypes[key]:
             dtypes = actual.dtypes[source], reference.dtypes[key]
