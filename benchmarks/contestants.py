@@ -72,6 +72,7 @@ class Run:
 
     cell: Cell
     operands: list
+    flake_rate: float | None = None
     others: list = field(default_factory=list)
 
     @cached_property
@@ -107,16 +108,20 @@ class Run:
         dtype, terms = self.cell.dtype, self._terms
         name, description = next(iter(self.cell.emulated().items()))
         total, last = self._totals[name], terms[..., -1]
+        norms = np.linalg.norm(total, axis=1, keepdims=True)
         totals = {
             "zeros": 0 * total,
+            "gain 2%": total * 1.02,
             "gain 1%": total * 1.01,
             "gain 0.1%": total * 1.001,
             "dropped term": total - last,
             "dropped term in one row": total - last * (np.arange(SIDE) == SIDE - 1)[:, None],
+            "smallest rows 10%": total * np.where(norms < np.quantile(norms, 1 / 8), 1.1, 1),
         }
         if dtype == fp32:
             cut = [tf32.round(x) for x in self.operands]
             totals["TF32 inputs"] = self._emulate(cut, description)
+            totals["fp16 inputs"] = self._emulate([*map(fp16.round, self.operands)], description)
         else:
             totals["truncating cast"] = dtype.round(total, "truncate")
             halves = description | {"split_k": 2, "reduce_dtype": dtype}
