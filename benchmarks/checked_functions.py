@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import defaultdict
 from functools import partial
+from itertools import product
 
 import torch
 from tqdm import tqdm
@@ -161,13 +162,16 @@ def main():
     parser.add_argument("--compile", nargs="+", default=[], metavar="NAME:DTYPE")
     parser.add_argument("--flake-rate", type=float, default=DEFAULT_FLAKE_RATE)
     parser.add_argument("--alone", action="store_true", help="leave out the other rules")
+    parser.add_argument("--in-turn", action="store_true", help="one dtype for each function")
     options = parser.parse_args()
     warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     tally = defaultdict(list)
-    for job in tqdm(
-        [(n, d, s) for n in options.only for d in options.dtypes for s in seeds], disable=None
-    ):
+    jobs = []
+    for seed, (i, name) in product(seeds, enumerate(options.only)):
+        turn = [options.dtypes[(i + seed) % len(options.dtypes)]]
+        jobs += [(name, dtype, seed) for dtype in (turn if options.in_turn else options.dtypes)]
+    for job in tqdm(jobs, disable=None):
         measure(*job, options, tally)
     report(tally, options.dtypes)
 

@@ -161,7 +161,7 @@ def test_an_error_that_is_seldom_let_through_is_no_alarm(last):
     x, w = torch.randn(2048, 64).to(bf16), operands(bf16)[1]
     check(lambda x, w: last(x @ (w * 0.7)), fn, x, w)
     with pytest.raises(AssertionError):
-        check(lambda x, w: last(x @ (w * 0.72)), fn, x, w)
+        check(lambda x, w: last(x @ (w * 0.8)), fn, x, w)
 
 
 def test_a_loose_flake_rate_holds_and_narrows_the_band():

@@ -19,12 +19,11 @@ from tolmodel.formats import Format, fp32
 from tolmodel.platforms.hardware import HARDWARE
 from tolmodel.platforms.names import as_hardware
 from tolmodel.tracing import memory
+from tolmodel.tracing.blindness import GROSS
 from tolmodel.tracing.program import Key
 from tolmodel.tracing.simulation import simulate
 from tolmodel.tracing.trace import Trace
 
-# A check that would pass this gain is too weak to pass in silence.
-_GROSS_GAIN = 0.1
 # Runs for a figure in a message, which needs no tight band.
 _SIZE_RUNS, _ASIDE_RUNS = 2, 16
 
@@ -154,7 +153,7 @@ def _blindness(band: Band | Codes, verdict: Verdict) -> str:
         return ""
     if np.isnan(band.exact).sum() > size / 2:
         return "most of the true result is NaN, so little was compared. Change the inputs"
-    if gain < _GROSS_GAIN or not np.any(band.exact[np.isfinite(band.exact)]):
+    if gain < GROSS or not np.any(band.exact[np.isfinite(band.exact)]):
         return ""
     if gain >= 1:
         return "rounding is as large as the result, so a result of zeros might pass"
