@@ -115,6 +115,11 @@ def compare(
     column_use = squares.sum(0) / _allowed(
         by_column.permute(2, 0, 1), rate / width, in_column, even
     )
+    if one.unit <= fp32.unit_roundoff:
+        # Sums that begin with the same terms share those roundings, which the tracer draws apart.
+        # In float32 they are most of the error, so a whole row or column may be far out together.
+        row_use = torch.minimum(row_use, squares.mean(1) / (_CLIP**2 / 2))
+        column_use = torch.minimum(column_use, squares.mean(0) / (_CLIP**2 / 2))
     element_limit = math.sqrt(_limits(rate / exact.numel())[0])
 
     strength = float(signal.square().sum()) + 1e-300
