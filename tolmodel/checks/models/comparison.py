@@ -168,10 +168,10 @@ def _comparable(
 
 
 def _across(ranks: int) -> float:
-    """How much more a sum errs that was rounded on each rank, and again at each addition.
+    """How much more a sum over ranks errs, if it is rounded at each addition.
 
-    In units of one rounding of the total, the parts' variances come to 1, and the k-th addition's
-    to k / ranks. The simulation has nearly 2: the total's rounding, and the recorded input's.
+    In units of one rounding of the total, the k-th addition's variance is k / ranks. The
+    simulation has 2: the total's rounding, and the parts', whose variances come to 1.
     """
     return math.sqrt((1 + sum(range(2, ranks + 1)) / ranks) / 2)
 

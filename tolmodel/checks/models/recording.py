@@ -39,6 +39,8 @@ class Call:
     ranks: int = 1
     # A user's list: the outputs of one call, or one output for each of several calls.
     listed: bool = False
+    # The root of the ranks' summed squares: far above the output where their partial sums cancel.
+    partials: Tensor | None = None
 
 
 Recording = dict[str, list[Call]]
@@ -105,17 +107,21 @@ class _Hooks:
         self._shards = output if _is_sharded(output) else None
 
     def after(self, name: str, module: Any, args: Any, output: Any) -> None:
-        (first, repeats), ranks = self.inputs.pop(), 1
+        (first, repeats), ranks, partials = self.inputs.pop(), 1, None
         if self._shards is not None:
             whole, self._shards = self._shards, None
             for axis, placement in enumerate(whole.placements):
                 ranks *= whole.device_mesh.size(axis) if placement.is_partial() else 1
+            if ranks > 1:
+                squares = whole.to_local().float().square()
+                summed = type(whole).from_local(squares, whole.device_mesh, whole.placements)
+                partials = summed.full_tensor().sqrt().cpu()
             output = _as_shard_of(whole, output)
         outputs = {}
         for label, x in labelled(output).items():
             if isinstance(x, Tensor) and (copy := self._copy(x)[0]) is not None:
                 outputs[label] = copy
-        self.calls.append((name, Call(outputs, first, repeats, ranks)))
+        self.calls.append((name, Call(outputs, first, repeats, ranks, partials=partials)))
 
     def _copy(self, x: Tensor) -> tuple[Tensor | None, bool]:
         """A copy, since later ops may work in place; and whether it had been made before."""

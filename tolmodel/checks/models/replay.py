@@ -5,7 +5,7 @@ This is all that `locate` knows of the tracer.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -105,6 +105,14 @@ class Replay:
         unit = max(history.unit, fmt.unit_roundoff)
         kinds = ops("hard", "soft"), ops("random"), ops("unknown"), ops("mark")
         return Simulated(eager.to(exact.device), exact, noisy, fmt, unit, *kinds)
+
+    def with_rounded(self, one: Simulated, sizes: Tensor) -> Simulated:
+        """The same, if values of these sizes were also rounded and then added into it."""
+        sizes, noisy = sizes.to(one.exact), []
+        for x in one.noisy:
+            self._noise.round(rounded := sizes.clone(), one.format)
+            noisy.append(rounded.sub_(sizes).add_(x))
+        return replace(one, noisy=noisy)
 
     def is_rounded(self, tensor: Tensor) -> bool:
         history = self._recorder.view(tensor).store.history

@@ -202,6 +202,9 @@ class Walk:
             return []
         given = None if frame.input is None else frame.input.to(one.exact.device)
         ranks = max(call.ranks for call in frame.calls)
+        parts = [call.partials for call in frame.calls if call.partials is not None]
+        if parts and (sizes := fitted(parts, actual, None)) is not None:
+            one = self.replay.with_rounded(one, sizes)
         found = self._verdict(actual.to(one.exact.device), one, given, ranks)
         if found is None:
             self.reasons[frame.name] = "all its values are padding, masked, or NaN in the model"
