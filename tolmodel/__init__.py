@@ -16,6 +16,7 @@ _MODULES = {
     "checks.kernels.checking": ["check"],
     "checks.kernels.report": ["Checked"],
     "checks.diagnosis": ["Diagnosis", "diagnose"],
+    "checks.models.located": ["Located"],
     "checks.models.locating": ["locate", "record"],
     "describe.inputs": ["constant", "lognormal", "normal", "uniform"],
     "describe.orders": ["blocked"],
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from tolmodel.checks.diagnosis import diagnose as diagnose
     from tolmodel.checks.kernels.checking import check as check
     from tolmodel.checks.kernels.report import Checked as Checked
+    from tolmodel.checks.models.located import Located as Located
     from tolmodel.checks.models.locating import locate as locate
     from tolmodel.checks.models.locating import record as record
     from tolmodel.describe.inputs import constant as constant
