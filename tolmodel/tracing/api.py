@@ -87,7 +87,7 @@ def recommend_for(
     stated = {name: value for name, value in options.items() if value != usual[name]}
     stated |= {"kwargs": ...} if kwargs else {}
     stated |= {} if grad_outputs is None else {"grad_outputs": ...}
-    require_torch("recommend_for")
+    require_torch("recommend_for, even on a JAX function,")
     from tolmodel.tracing import dispatch, memory, recommendation
 
     traced = dispatch.program_of(fn, args, kwargs or {}, options["gradients"], grad_outputs)

@@ -1,5 +1,6 @@
 """Whose function it is: torch's or JAX's."""
 
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +30,19 @@ def is_jax(fn: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
     leaves = jax.tree.leaves([fn, *leaves])
     if any(isinstance(x, jax.Array) for x in leaves):
         return True
-    if not any(isinstance(x, np.ndarray) for x in leaves):
+    if not any(isinstance(x, np.ndarray) for x in leaves) and not _closes_over(fn, jax):
         return False
-    # Either library's code may take numpy arrays, so only what it returns can tell.
+    # Either library's code may use such arrays, so only what it returns can tell.
     return not Program.of(fn, args, kwargs, False, None).run(None, Guard()).has_tensor
+
+
+def _closes_over(fn: Any, jax: Any) -> bool:
+    """Whether a function reads JAX, or one of its arrays, from outside itself."""
+    if not inspect.isfunction(fn := inspect.unwrap(fn)):
+        return False
+    try:
+        outer = inspect.getclosurevars(fn)
+    except ValueError:  # A variable that has no value yet.
+        return False
+    found = *outer.nonlocals.values(), *outer.globals.values()
+    return any(x is jax or x is jax.numpy or isinstance(x, jax.Array) for x in found)

@@ -9,6 +9,8 @@ import jax.scipy.special as special  # noqa: E402
 from jax import lax  # noqa: E402
 
 from tolmodel.tracing.jaxpr.program import JaxProgram  # noqa: E402
+from tolmodel.tracing.run import Run  # noqa: E402
+from tolmodel.tracing.trace import Trace  # noqa: E402
 
 X = np.random.default_rng(0).standard_normal((6, 8)).astype(np.float32)
 ROWS = np.array([4, 0, 4, 9, -1])
@@ -107,12 +109,12 @@ def algebra(x):
 @pytest.mark.parametrize(
     "fn", [pointwise, moves, gathers, reductions, products, control, draws, algebra]
 )
-def test_the_lowered_function_and_its_gradient_are_jaxs(fn):
-    program = JaxProgram.of(fn, (X,), {}, True, None)
-    lowered = program.run().tensors
-    jaxpr, _ = program._staged
-    compiled = jax.jit(jax.extend.core.jaxpr_as_fun(jaxpr)).lower(X)
-    expected = compiled.compile({"xla_backend_optimization_level": 0})(X)
-    for (key, actual), real in zip(lowered.items(), expected, strict=True):
-        scale = np.abs(real).max()
-        np.testing.assert_allclose(actual, real, rtol=0, atol=1e-4 * scale, err_msg=str(key))
+def test_the_replay_is_what_jax_computes(fn):
+    # The gradients of the others bring no new primitive.
+    gradients = fn in (gathers, reductions, products, control)
+    program = JaxProgram.of(jax.jit(fn), (X,), {}, gradients, None)
+    trace = Trace(program, {"library": "jax"}, fused=False)
+    for key, replayed in trace.replay(Run()).items():
+        real = trace.eager[key].numpy()
+        atol = 1e-4 * np.abs(real).max()
+        np.testing.assert_allclose(replayed, real, rtol=0, atol=atol, err_msg=str(key))

@@ -126,6 +126,8 @@ def test_what_cannot_be_followed_is_refused():
     x = normal(4)
     with pytest.raises(NotImplementedError, match="'pure_callback'"):
         tolmodel.recommend_for(lambda x: jax.pure_callback(np.sin, x, x), x)
+    with pytest.raises(NotImplementedError, match="apply"):
+        tolmodel.recommend_for(lambda: x.at[np.arange(2)].apply(jnp.sin))
     with pytest.raises(TypeError, match=r"lax\.cond"):
         tolmodel.recommend_for(lambda x: x if x[0] > 0 else -x, x)
     with pytest.raises(TypeError, match="outside jit"):

@@ -78,7 +78,7 @@ def check(
     }
     gradients = values.flag(gradients, "gradients") or grad_outputs is not None
     fused, flake_rate = values.flag(fused, "fused"), values.flake_rate(flake_rate)
-    require_torch("check")
+    require_torch("check, even on a JAX function,")
     from tolmodel.checks.kernels import comparing, running
     from tolmodel.tracing.dispatch import is_jax
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tolmodel.errors import UnknownOp
 from tolmodel.tracing.arrays import as_tensor
 from tolmodel.tracing.jaxpr.pointwise import Row
 
@@ -106,6 +107,8 @@ def _gather(
 def _scatter(
     combine: str, x: Tensor, indices: Tensor, updates: Tensor, *, mode: Any, **rest: Any
 ) -> Tensor:
+    if combine == "set" and rest["update_jaxpr"]:
+        raise UnknownOp("JAX's scatter with a function, as in .at[].apply, is not followed")
     places, inside = _places(x.shape, indices, updates.shape, rest["dimension_numbers"])
     if mode.name != "CLIP":  # What is dropped goes to one more element.
         places = places.masked_fill(~inside, x.numel())
