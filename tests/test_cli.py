@@ -1,5 +1,6 @@
 """The command line gives what the library gives, with the documented exit status."""
 
+import io
 import json
 import re
 import shlex
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tolmodel
@@ -72,6 +74,21 @@ def test_a_tight_pair_fails_the_verification(run, pair, status):
     assert (got, json.loads(out, parse_constant=pytest.fail)["passed"]) == (status, not status)
 
 
+def failure(gain):
+    expected = np.random.default_rng(0).standard_normal((64, 4096)).sum(1)
+    with pytest.raises(AssertionError) as caught:
+        np.testing.assert_allclose(expected * (1 + gain), expected, rtol=1e-8)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(("gain", "verdict", "status"), [(1e-7, "noise", 0), (0.1, "suspect", 1)])
+def test_triage_reads_standard_input(run, monkeypatch, gain, verdict, status):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(failure(gain).encode("utf-16"))))
+    got, out, _ = run("triage - sum --dtype fp32 --n 4096 --json")
+    (found,) = json.loads(out, parse_constant=pytest.fail)
+    assert (got, found["verdict"]) == (status, verdict)
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -88,6 +105,8 @@ def test_a_tight_pair_fails_the_verification(run, pair, status):
         ("recommend sum --dtype bf16 --n print(8)", "print is not known"),
         ("recommend sum --dtype fp16 --n 8 --inputs constant(6e4)", "overflow"),
         ("audit sum --dtype bf16 --n 8 --atol 1", "--rtol"),
+        ("triage no-such.log sum --dtype bf16 --n 8", "cannot read the log 'no-such.log'"),
+        (f"triage {shlex.quote(__file__)} sum --dtype bf16 --n 8", "no failed comparison"),
     ],
 )
 def test_bad_usage_gets_one_line(run, line, cause):
@@ -96,7 +115,7 @@ def test_bad_usage_gets_one_line(run, line, cause):
     assert cause in err
 
 
-@pytest.mark.parametrize("command", ["recommend", "audit", "verify"])
+@pytest.mark.parametrize("command", ["recommend", "audit", "verify", "triage"])
 def test_help_lists_every_op_and_option(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
@@ -105,10 +124,12 @@ def test_help_lists_every_op_and_option(capsys, command):
     assert flags | OPS.keys() <= words
 
 
-def test_the_manuals_commands_run(run):
+def test_the_manuals_commands_run(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ci.log").write_text(failure(1e-7), encoding="utf-8")
     manual = (Path(__file__).parents[1] / "docs" / "cli.md").read_text(encoding="utf-8")
     statuses = [run(line)[0] for line in re.findall(r"^tolmodel (.*)", manual, re.MULTILINE)]
-    assert statuses == [0, 0, 1, 0]
+    assert statuses == [0, 0, 1, 0, 0]
 
 
 def test_it_runs_as_a_module():

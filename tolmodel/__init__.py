@@ -22,6 +22,7 @@ _MODULES = {
     "describe.orders": ["blocked"],
     "errors": ["NoUsefulTolerance", "ToleranceWarning"],
     "formats": ["bf16", "fp16", "fp32", "fp64", "tf32", "ulp", "ulp_distance"],
+    "logs.triage": ["triage"],
     "ops.sr_mean": ["draws_needed"],
     "report.judgement": ["Audit"],
     "report.tolerance": ["Tolerance"],
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from tolmodel.formats import tf32 as tf32
     from tolmodel.formats import ulp as ulp
     from tolmodel.formats import ulp_distance as ulp_distance
+    from tolmodel.logs.triage import triage as triage
     from tolmodel.ops.sr_mean import draws_needed as draws_needed
     from tolmodel.report.judgement import Audit as Audit
     from tolmodel.report.tolerance import Tolerance as Tolerance

@@ -1,4 +1,4 @@
-"""The command line: `tolmodel recommend|audit|verify OP --dtype ... [--json]`."""
+"""The command line: `tolmodel recommend|audit|verify OP ...` and `tolmodel triage LOG OP ...`."""
 
 import argparse
 import ast
@@ -7,7 +7,9 @@ import operator
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from tolmodel import api
@@ -15,6 +17,8 @@ from tolmodel.describe import values
 from tolmodel.describe.inputs import constant, lognormal, normal, uniform
 from tolmodel.describe.orders import blocked
 from tolmodel.errors import require_torch, suggestion
+from tolmodel.logs.reading import MOST_CHARACTERS, TOO_LONG
+from tolmodel.logs.triage import NO_FAILURE, triage
 from tolmodel.ops import OPS
 from tolmodel.report.code import VERSION
 from tolmodel.report.layout import one_line
@@ -23,6 +27,7 @@ _COMMANDS = {
     "recommend": "derive atol and rtol, and explain them",
     "audit": "judge an existing pair: how often it flakes, which faults it misses",
     "verify": "run torch's kernels against the recommended pair, or a given one",
+    "triage": "read a test log: would a correct kernel print its failures?",
 }
 _EXAMPLES = """\
 examples:
@@ -31,8 +36,10 @@ examples:
   tolmodel audit sum --dtype fp32 --n 2**20 --numel 1 --atol 1e-6 --rtol 1e-5
   tolmodel verify mean --dtype bf16 --n 256 --inputs "uniform(0,100)" --numel 4096
   tolmodel verify --all > report.json
+  tolmodel triage ci.log matmul --dtype bf16 --k 4096
 
-exit status: 0, or 1 for a flaky pair or a failed verification, or 2 for bad usage"""
+exit status: 0, or 1 for a flaky pair, a failed verification or a failure that may not be noise,
+or 2 for bad usage"""
 _HELP = {
     "dtype": "format of the inputs (bf16, fp16, fp32, e4m3, ...); for a cast, the one rounded to; "
     "for a product, also one for each operand: e4m3,e5m2",
@@ -97,7 +104,33 @@ def _verify_all(options: argparse.Namespace) -> tuple[str, bool]:
     return json.dumps(found, indent=2), found["passed"]
 
 
+def _triage(options: argparse.Namespace) -> tuple[str, bool]:
+    try:
+        with (
+            nullcontext(sys.stdin.buffer) if options.log == "-" else open(options.log, "rb") as log
+        ):
+            data = log.read(MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read the log {options.log!r}: {error.strerror}") from None
+    if len(data) > MOST_CHARACTERS:
+        raise ValueError(TOO_LONG)
+    found = triage(data.decode(errors="replace"), options.op, **_given(options, _arguments()))
+    if not found:
+        raise ValueError(NO_FAILURE)
+    counts = Counter(one.verdict for one in found)
+    passed = counts["noise"] == len(found)
+    if options.json:
+        return json.dumps([one.to_dict() for one in found], indent=2), passed
+    total = ", ".join(
+        f"{counts[verdict]:,} {verdict}" for verdict in ("suspect", "unclear", "noise")
+    )
+    pages = [getattr(one, options.format)() for one in found]
+    return "\n\n".join([*pages, f"Failed comparisons: {total}."]), passed
+
+
 def _run(options: argparse.Namespace) -> tuple[str, bool]:
+    if options.command == "triage":
+        return _triage(options)
     if getattr(options, "all", False):
         return _verify_all(options)
     if options.op is None:
@@ -213,10 +246,13 @@ def _parser() -> _Parser:
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
     for command, purpose in _COMMANDS.items():
-        usage = f"%(prog)s OP --dtype DTYPE{' --atol A --rtol R' * (command == 'audit')} [options]"
+        log, limits = "LOG " * (command == "triage"), " --atol A --rtol R" * (command == "audit")
+        usage = f"%(prog)s {log}OP --dtype DTYPE{limits} [options]"
         sub = commands.add_parser(
             command, help=purpose, description=purpose, usage=usage, epilog=epilog
         )
+        if log:
+            sub.add_argument("log", metavar="LOG", help="a file, or - for standard input")
         optional: Any = {"nargs": "?"} if command == "verify" else {}
         sub.add_argument(
             "op", metavar="OP", **optional, help="the operation under test, listed below"
@@ -237,7 +273,7 @@ def _parser() -> _Parser:
 
 def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
-    if command != "recommend":
+    if command in ("audit", "verify"):
         for name in ("atol", "rtol"):
             parser.add_argument(f"--{name}", required=command == "audit", help="the pair to judge")
     if command == "verify":

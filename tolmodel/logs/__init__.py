@@ -1,0 +1,1 @@
+"""Verdicts on the failure messages in a test log."""
