@@ -30,6 +30,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="PATH",
         help="audit, and also write the result to PATH as JSON",
     )
+    group.addoption(
+        "--tolmodel-derive",
+        action="store_true",
+        help="audit, and derive a pair for each assertion from the torch ops that made `expected`",
+    )
+    parser.addini(
+        "tolmodel_helpers",
+        "the project's own comparisons, for the audit to watch: module.function, one a line",
+        type="linelist",
+    )
+    parser.addini(
+        "tolmodel_derive_seconds", "the time that deriving may take for each test", default="20"
+    )
+    parser.addini(
+        "tolmodel_hardware", "where the derived pairs must hold: cpu, h100, ...", default="any"
+    )
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -44,11 +60,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _start_audit(config: pytest.Config, options: Any) -> None:
-    asked = options.tolmodel_audit or options.tolmodel_audit_json
+    asked = options.tolmodel_audit or options.tolmodel_audit_json or options.tolmodel_derive
     if asked and not config.pluginmanager.has_plugin("tolmodel-audit"):
         from tolmodel.suite.session import SuiteAudit
 
-        audit = SuiteAudit(config, options.tolmodel_audit_json)
+        audit = SuiteAudit(config, options.tolmodel_audit_json, options.tolmodel_derive)
         config.pluginmanager.register(audit, "tolmodel-audit")
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tolmodel.suite.comparisons import Call
     from tolmodel.suite.measuring import Measured
-    from tolmodel.suite.watching import Call
 
 # The most serious first.
 KINDS = {
@@ -31,6 +31,8 @@ _SIGNAL = 10
 # sides disagree on them or they have only a few bits.
 _RESIDUAL = 1000 * 2.0**-52
 
+# File, line and function.
+Site = tuple[str, int, str]
 # How serious a finding is, and its sentence.
 Evidence = tuple[float, str]
 
@@ -118,7 +120,7 @@ class Tally:
 
 
 def _pair(seen: Measured) -> str:
-    return f"atol={seen.atol:.3g}, rtol={seen.rtol:.3g}"
+    return f"{'the larger of ' * seen.larger}atol={seen.atol:.3g}, rtol={seen.rtol:.3g}"
 
 
 def _largest(seen: Measured) -> tuple[float, float, float]:
@@ -127,7 +129,7 @@ def _largest(seen: Measured) -> tuple[float, float, float]:
     step = 1.0
     if fmt := seen.format:
         step = math.ldexp(fmt.eps, math.frexp(max(size, fmt.smallest_normal))[1] - 1)
-    return size, seen.atol + (seen.rtol * size if size else 0.0), step
+    return size, seen.band(size), step
 
 
 def _about_zero(seen: Measured, size: float) -> bool:
@@ -144,7 +146,7 @@ def _cannot_fail(seen: Measured, call: Call) -> Evidence | bool | None:
     if size <= band:
         return band / size, f"{_pair(seen)}: zeros would pass; the largest |expected| is {size:.3g}"
     span = seen.high - seen.low
-    room = 2 * seen.atol + seen.rtol * (abs(seen.low) + abs(seen.high))
+    room = seen.band(abs(seen.low)) + seen.band(abs(seen.high))
     if seen.real and _SIGNAL * max(seen.error, step) < span <= room:
         values = f"expected spans only {span:.3g}, near {seen.high:.3g}"
         return room / span, f"{_pair(seen)}: a constant would pass; {values}"

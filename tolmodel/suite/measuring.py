@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +12,8 @@ import numpy as np
 
 from tolmodel.describe.layout import slabs
 from tolmodel.formats import FORMATS, Format
-from tolmodel.suite.watching import Call
+from tolmodel.suite.comparisons import Call
+from tolmodel.suite.watching import unseen_by_torch
 
 _COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 # torch.testing.assert_close as (atol, rtol). It asks for equality in any other format.
@@ -40,39 +39,46 @@ class Measured(NamedTuple):
     real: bool
     error: float  # The largest |actual - expected|.
     used: float  # The largest error / allowed.
+    larger: bool  # Whether the band is the larger of its two terms, and not their sum.
+
+    def band(self, size: float) -> float:
+        """The error allowed where |expected| is `size`."""
+        relative = self.rtol * size if size else 0.0
+        return max(self.atol, relative) if self.larger else self.atol + relative
 
 
 def measure(call: Call) -> list[Measured]:
     """Raises on what it cannot read: sparse, meta and subclassed tensors, objects, masks."""
+    if call.rule == "unknown":
+        raise TypeError("cannot read the limit")
     with np.errstate(all="ignore"):
         if type(call.actual) is type(call.expected) is np.ndarray:
             found = [_measure(call, call.actual, call.expected)]
         else:
-            with _unseen_by_torch():
-                found = [_measure(call, *pair) for pair in _pairs(call, call.actual, call.expected)]
+            with unseen_by_torch():
+                sides = pairs(call, call.actual, call.expected)
+                found = [_measure(call, _array(a), _array(b)) for a, b in sides]
+    # The test's own difference is rounded, at worst to bfloat16. Any further off, the sides have
+    # changed since it was taken, or it is not of all their elements.
+    if call.worst is not None and found[0] and abs(found[0].error - call.worst) > call.worst / 128:
+        raise ValueError("the test compares another error")
     return list(filter(None, found))
 
 
-@contextmanager
-def _unseen_by_torch() -> Iterator[None]:
-    """A test may be counting ops, or tracing them, with one of torch's modes."""
-    if (torch := sys.modules.get("torch")) is None:
-        yield
-        return
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
-
-
-def _pairs(call: Call, actual: Any, expected: Any) -> Iterator[tuple[Any, Any]]:
+def pairs(call: Call, actual: Any, expected: Any) -> Iterator[tuple[Any, Any]]:
     """torch compares containers item by item, where numpy stacks them."""
     if call.itemwise and isinstance(expected, Mapping):
         for key in expected:
-            yield from _pairs(call, actual[key], expected[key])
-    elif call.itemwise and isinstance(expected, Sequence) and not isinstance(expected, str):
+            yield from pairs(call, actual[key], expected[key])
+    elif call.itemwise and all(map(_is_sequence, (actual, expected))):
         for items in zip(actual, expected, strict=True):
-            yield from _pairs(call, *items)
-    elif expected is not None:
-        yield _array(actual), _array(expected)
+            yield from pairs(call, *items)
+    elif not isinstance(expected, str | None):
+        yield actual, expected
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
 
 
 def _array(values: Any) -> Any:
@@ -95,14 +101,21 @@ def _format(dtype: Any) -> Format | None:
     return None if name.startswith(("int", "uint", "bool")) else FORMATS[_COMPLEX.get(name, name)]
 
 
+def limits(call: Call, actual: Any, expected: Any) -> tuple[float, float]:
+    """The atol and rtol that hold for two arrays of the call."""
+    if call.atol is None or call.rtol is None:
+        usual = [_TORCH_DEFAULTS.get(str(_format(x.dtype)), (0.0, 0.0)) for x in (actual, expected)]
+        atol, rtol = map(max, zip(*usual, strict=True))
+    else:
+        atol, rtol = float(call.atol), float(call.rtol)
+    return max(atol, call.least[0]), max(rtol, call.least[1])
+
+
 def _measure(call: Call, actual: Any, expected: Any) -> Measured | None:
     ours, theirs = _format(actual.dtype), _format(expected.dtype)
     fmt = ours if ours and (not theirs or ours.precision <= theirs.precision) else theirs
-    if call.atol is None or call.rtol is None:
-        pairs = [_TORCH_DEFAULTS.get(str(f), (0.0, 0.0)) for f in (ours, theirs)]
-        atol, rtol = map(max, zip(*pairs, strict=True))
-    else:
-        atol, rtol = float(call.atol), float(call.rtol)
+    atol, rtol = limits(call, actual, expected)
+    larger = call.rule == "larger"
     if actual.shape != expected.shape:
         actual, expected = np.broadcast_arrays(_host(actual), _host(expected))
     if not (size := math.prod(expected.shape)):
@@ -124,11 +137,14 @@ def _measure(call: Call, actual: Any, expected: Any) -> Measured | None:
         low, high = min(low, float(_min(wanted, None))), max(high, float(_max(wanted, None)))
         if worst:
             # fmax skips the 0 / 0 of an element that agrees where nothing is allowed.
-            shares = errors / (atol + rtol * abs(wanted))
+            shares = errors / (np.maximum if larger else np.add)(atol, rtol * abs(wanted))
             error, used = max(error, float(worst)), max(used, float(np.fmax.reduce(shares, None)))
     if low > high:
         return None
-    return Measured(atol, rtol, fmt, fmt is theirs, size, all_finite, low, high, real, error, used)
+    rounded = fmt is theirs
+    return Measured(
+        atol, rtol, fmt, rounded, size, all_finite, low, high, real, error, used, larger
+    )
 
 
 # The methods of the same names cost twice as much on small arrays.

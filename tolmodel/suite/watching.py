@@ -1,145 +1,148 @@
-"""Stand-ins for the libraries' assertions: each calls the real one, then reports the call."""
+"""Stand-ins for the libraries' comparisons: each calls the real one, then reports the call."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from types import FrameType
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType, FunctionType
+from typing import Any
 
-from tolmodel import _issued
+import pytest
+
+from tolmodel.suite.blame import Blame, package
+from tolmodel.suite.comparisons import Call, Way, ways
 from tolmodel.suite.patching import Patches
 
-
-class Call(NamedTuple):
-    """One comparison. atol and rtol are None where torch picks them from the dtypes."""
-
-    actual: Any
-    expected: Any
-    atol: float | None
-    rtol: float | None
-    default: bool
-    flake_rate: float | None = None  # Where the pair is a Tolerance's.
-    itemwise: bool = False  # Whether sequences and mappings hold separate comparisons.
-
-
-def _stated(actual: Any, expected: Any, atol: Any, rtol: Any, default: bool) -> Call:
-    tol = _issued.source(atol, rtol) if _issued.alive else None
-    return Call(actual, expected, atol, rtol, default, None if tol is None else tol.flake_rate)
-
-
-# Each reader has the signature of the function whose arguments it reads.
-def _torch_close(
-    actual: Any, expected: Any, *, rtol: Any = None, atol: Any = None, **_: Any
-) -> Call:
-    return _stated(actual, expected, atol, rtol, rtol is None)._replace(itemwise=True)
-
-
-def _torch_allclose(
-    input: Any, other: Any, rtol: Any = 1e-5, atol: Any = 1e-8, *_: Any, **__: Any
-) -> Call:
-    return _stated(input, other, atol, rtol, (atol, rtol) == (1e-8, 1e-5))
-
-
-def _numpy_allclose(
-    actual: Any, desired: Any, rtol: Any = 1e-7, atol: Any = 0, *_: Any, **__: Any
-) -> Call:
-    return _stated(actual, desired, atol, rtol, (atol, rtol) == (0, 1e-7))
-
-
-def _tolmodel_close(actual: Any, expected: Any, tol: Any, *_: Any, **__: Any) -> Call:
-    return Call(actual, expected, tol.atol, tol.rtol, False, tol.flake_rate)
-
-
-# Takes the function's name, the user's frame, the call and whether it passed.
+# Takes the function's name, the test's frame, the call and whether it passed.
 Listener = Callable[[str, FrameType, Call, bool], None]
 
 
+class _Thread(threading.local):
+    # Whether a watched function is running: what it calls in turn is part of it.
+    comparing = False
+    reports = 0
+
+
 class Watcher:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, blame: Blame) -> None:
         self._listener: Listener | None = listener
-        raising = functools.partial(functools.partial, self._raising)
-        self._patches = Patches(
-            {
-                "numpy.testing": (
-                    "assert_allclose",
-                    raising("numpy.testing.assert_allclose", _numpy_allclose),
-                ),
-                "torch.testing": (
-                    "assert_close",
-                    raising("torch.testing.assert_close", _torch_close),
-                ),
-                "tolmodel.checks.assertion": (
-                    "check",
-                    raising("tolmodel.assert_close", _tolmodel_close),
-                ),
-                "torch": ("allclose", functools.partial(_Allclose, self)),
-            }
-        )
+        self.blame, self.thread, self.patches = blame, _Thread(), Patches()
+        for way in ways(type(pytest.approx(0.0)).__module__):
+            self.patches.wrap(way.module, way.path, functools.partial(self._stand_in, way))
 
     def stop(self) -> None:
         self._listener = None
-        self._patches.undo()
+        self.patches.undo()
 
-    def _raising(self, name: str, read: Callable[..., Call], original: Any) -> Any:
+    def _stand_in(self, way: Way, original: Any) -> Any:
+        if not isinstance(original, FunctionType):
+            return _Builtin(self, way, original)
+        thread = self.thread
+
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            try:
-                result = original(*args, **kwargs)
-            except AssertionError:
-                self.report(name, read, args, kwargs, passed=False)
-                raise
-            self.report(name, read, args, kwargs, passed=True)
-            return result
+            if thread.comparing or compiling():
+                return original(*args, **kwargs)
+            return self.run(way, original, args, kwargs)
 
         return watched
 
-    def report(
-        self, name: str, read: Callable[..., Call], args: Any, kwargs: Any, passed: bool
-    ) -> None:
-        if self._listener is None:
-            return
-        # Nothing that goes wrong in watching may change a test's outcome.
-        with suppress(Exception):
-            frame = sys._getframe(2)
-            if name == "torch.allclose" and _module(frame).startswith("torch."):
-                return  # torch's own logic, not an assertion.
-            while frame.f_back and _is_helper(frame):
-                frame = frame.f_back
-            self._listener(name, frame, read(*args, **kwargs), passed)
+    def run(self, way: Way, original: Any, args: Any, kwargs: Any) -> Any:
+        """Call the real function, for a stand-in."""
+        __tracebackhide__ = True
+        self.thread.comparing = True
+        verdict = None
+        try:
+            result = original(*args, **kwargs)
+            verdict = result if way.returns else True
+            return result
+        except AssertionError:
+            verdict = False
+            raise
+        finally:
+            # Nothing that goes wrong in watching may change a test's outcome.
+            with suppress(Exception):
+                caller = sys._getframe(2)
+                counts = verdict is not None and (not way.returns or self.blame.asserts(caller))
+                if counts and (call := way.read(*args, **kwargs)):
+                    self.report(_name(way, caller), caller, call, everywhere(verdict))
+            self.thread.comparing = False
+
+    def report(self, name: str, caller: FrameType, call: Call, passed: bool) -> None:
+        if self._listener is not None:
+            self.thread.reports += 1
+            self._listener(name, self.blame.frame(caller), call, passed)
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+def _name(way: Way, caller: FrameType) -> str:
+    """JAX's assertions share one inner function, so the name is that of the one the test called."""
+    if way.shown != "jax":
+        return way.name
+    while caller.f_back and package(caller.f_back) == "jax":
+        caller = caller.f_back
+    return f"jax.{caller.f_code.co_name}"
 
 
-def _is_helper(frame: FrameType) -> bool:
-    """Whether the frame is a library's, or one that asks pytest to blame its caller."""
-    return (
-        "__tracebackhide__" in frame.f_code.co_varnames
-        or "__tracebackhide__" in frame.f_globals
-        or _module(frame).startswith(("tolmodel.", "torch.testing.", "numpy.testing._private."))
-    )
+def compiling() -> bool:
+    """torch.compile reads through Python code, and must find nothing of ours to stop at."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and hasattr(compiler, "is_compiling") and compiler.is_compiling()
 
 
-class _Allclose:
-    """torch.allclose. It equals the real one, by which `__torch_function__` tables know it."""
+def everywhere(verdict: Any) -> bool:
+    """Whether a truth value, or each one of an array, is true. Raises on a traced value."""
+    if isinstance(verdict, bool):
+        return verdict
+    # Reading a fake tensor or a proxy would leave a mark on the trace that it belongs to.
+    if type(verdict).__module__.partition(".")[0] not in ("numpy", "jaxlib") and (
+        type(verdict).__module__ != "torch"
+    ):
+        raise TypeError(f"cannot read a {type(verdict).__name__}")
+    with unseen_by_torch():
+        return bool(verdict.all())
 
-    def __init__(self, watcher: Watcher, original: Any) -> None:
-        functools.update_wrapper(self, original)
-        self._watcher, self._original, self._torch = watcher, original, sys.modules["torch"]
-        # TorchScript knows its builtins by identity.
-        self._torch.jit._builtins._register_builtin(self, "aten::allclose")
+
+@contextmanager
+def unseen_by_torch() -> Iterator[None]:
+    """A test may be counting ops, or tracing them, with one of torch's modes."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+class _Builtin:
+    """A compiled function or method. It equals the real one, by which override tables know it."""
+
+    def __init__(self, watcher: Watcher, way: Way, original: Any) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._watcher, self._way, self._original = watcher, way, original
+        self._for_compiler = original
+        if "." in way.path:
+            # torch.compile knows a method only by its name, and the function by itself.
+            self._for_compiler = getattr(sys.modules["torch"]._C._VariableFunctions, self.__name__)
+        elif way.module == "torch":
+            # TorchScript knows its builtins by identity.
+            sys.modules["torch"].jit._builtins._register_builtin(self, f"aten::{way.path}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        result = self._original(*args, **kwargs)
-        if not self._torch.compiler.is_compiling() and isinstance(result, bool):
-            self._watcher.report("torch.allclose", _torch_allclose, args, kwargs, result)
-        return result
+        if compiling():
+            return self._for_compiler(*args, **kwargs)
+        if self._watcher.thread.comparing:
+            return self._original(*args, **kwargs)
+        return self._watcher.run(self._way, self._original, args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return _Bound(self, instance) if instance is not None and "." in self._way.path else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["__wrapped__"], name)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._original
@@ -150,5 +153,14 @@ class _Allclose:
     def __repr__(self) -> str:
         return repr(self._original)
 
-    def __reduce__(self) -> str:
-        return "allclose"
+    def __reduce__(self) -> Any:
+        if "." in self._way.path:
+            return getattr, (sys.modules["torch"].Tensor, self.__name__)
+        return self.__name__
+
+
+class _Bound(functools.partial[Any]):
+    """pytest prints the method in a failure, which must read as it would without us."""
+
+    def __repr__(self) -> str:
+        return repr(self.func._original.__get__(self.args[0]))  # type: ignore[attr-defined]

@@ -75,3 +75,15 @@ def test_fails_with_a_tolerance():
 
 def test_fails_with_a_tolerance_in_allclose():
     assert torch.allclose(X * 1.1, X, **TOL)
+
+
+def test_fails_in_a_method():
+    assert X.allclose(X + 1)
+
+
+def test_fails_in_approx():
+    assert X[:2].tolist() == pytest.approx([1.0, 3.0])
+
+
+def test_fails_at_a_limit():
+    assert (X * 1.1 - X).abs().max() < 1e-4

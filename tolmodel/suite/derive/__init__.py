@@ -1,0 +1,1 @@
+"""`--tolmodel-derive`: from the ops that made `expected` to a pair for the assertion."""

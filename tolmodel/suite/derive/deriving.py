@@ -1,0 +1,257 @@
+"""The pair for one call of an assertion, tried on that call and on fresh draws of its inputs."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tolmodel.report import faults
+from tolmodel.report.layout import one_line, pair
+from tolmodel.report.tolerance import Tolerance
+from tolmodel.suite import measuring
+from tolmodel.suite.comparisons import Call
+from tolmodel.suite.derive.cases import Case
+from tolmodel.suite.derive.recording import CannotFollow, Recorder, is_plain, name_of
+from tolmodel.suite.derive.reference import Reference, Side, agree, reference, widened
+from tolmodel.suite.derive.replaying import History
+from tolmodel.suite.watching import unseen_by_torch
+from tolmodel.tracing.api import recommend_for
+
+# Fresh draws in a batch, and the elements that a batch may compute in all.
+_DRAWS, _BATCH_ELEMENTS = 32, 2**24
+# A result this large shows the whole range of its values and errors in a single draw.
+_MANY = 1024
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Two arrays of a call, as they were then."""
+
+    actual: Side | None
+    actual_values: Tensor
+    expected: Side
+    # The atol and rtol in use; None where the error is held to something else, such as a norm.
+    limits: tuple[float, float] | None
+    larger: bool
+
+
+def compared(recorder: Recorder, call: Call) -> list[Compared]:
+    """Called within the test. Raises CannotFollow."""
+    if recorder.stopped:
+        raise CannotFollow(recorder.stopped)
+    found = []
+    with unseen_by_torch():
+        for actual, expected in measuring.pairs(call, call.actual, call.expected):
+            taken = list(recorder.items)
+            theirs, ours = _side(recorder, expected, taken), _side(recorder, actual, taken)
+            if theirs is None or (isinstance(expected, float) and ours is None):
+                raise CannotFollow(f"expected is no plain torch tensor: {type(expected).__name__}")
+            values = theirs.values
+            if not (values.numel() and (values.is_floating_point() or values.is_complex())):
+                continue
+            if not (ours or isinstance(actual, np.ndarray | np.generic | float)):
+                raise CannotFollow(f"actual is no plain torch tensor: {type(actual).__name__}")
+            seen = ours.values if ours else recorder.copy(torch.from_numpy(np.array(actual)))
+            # torch takes a Python float for a float64.
+            sides = (x.double() if isinstance(expected, float) else x for x in (seen, values))
+            limits = None if call.rule == "unknown" else measuring.limits(call, *sides)
+            found.append(Compared(ours, seen, theirs, limits, call.rule == "larger"))
+    return found
+
+
+def _side(recorder: Recorder, value: Any, items: list[Any]) -> Side | None:
+    """A tensor, or one that numpy() or item() was called on. A matching item is used up."""
+    base: Any = value.base if type(value) is np.ndarray else None
+    if is_plain(base):
+        value = (
+            base if base.shape == value.shape and base.numpy().strides == value.strides else None
+        )
+    if is_plain(value):
+        return Side(recorder.view(value), recorder.copy(value))
+    if type(value) is float:
+        for place in reversed(range(len(items))):
+            if items[place][0] == value:
+                view = items.pop(place)[1]
+                return Side(view, torch.tensor(value, dtype=view.dtype).view(view.layout[0]))
+    return None
+
+
+class _Deadline(TorchFunctionMode):
+    """Stops between two ops, where an error is expected. It counts this thread's CPU time."""
+
+    def __init__(self, end: float) -> None:
+        super().__init__()
+        self._end = end
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.OpOverload) and time.thread_time() > self._end:
+            raise TimeoutError
+        return func(*args, **kwargs or {})
+
+
+def derive(seen: Compared, test: str, hardware: str, end: float) -> Case:
+    """Called after the test, until the thread's CPU time is `end`. Raises CannotFollow."""
+    device = seen.expected.view.state.device
+    if hardware == "any" and device.type in ("mps", "xpu"):
+        hardware = device.type
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        if time.thread_time() > end:
+            raise TimeoutError
+        with (
+            warnings.catch_warnings(),
+            torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+            _Deadline(end),
+        ):
+            warnings.simplefilter("ignore")
+            plan = reference(seen.actual, seen.expected, seen.actual_values.dtype)
+            tol, draws = _safe_pair(plan, seen, hardware)
+            return _case(test, tol, draws, plan, seen)
+    except CannotFollow:
+        raise
+    except TimeoutError:
+        raise CannotFollow(
+            "its test's time for deriving ran out: tolmodel_derive_seconds"
+        ) from None
+    except Exception as error:
+        said = re.split(r"(?<=\.) (?=[A-Z])", one_line(str(error)))[0]
+        raise CannotFollow(f"expected's ops cannot be followed: {said:.200}") from None
+
+
+@dataclass(frozen=True)
+class _Draw:
+    number: int
+    error: Tensor
+    size: Tensor
+
+    @classmethod
+    def of(cls, number: int, actual: Tensor, expected: Tensor) -> _Draw:
+        """Equal infinities and NaNs agree."""
+        actual, expected = torch.broadcast_tensors(widened(actual), widened(expected))
+        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        error = (actual - expected).abs().masked_fill(same, 0).nan_to_num(torch.inf, torch.inf)
+        return cls(number, error, expected.abs().nan_to_num(0, 0))
+
+    def used(self, atol: float, rtol: float) -> float:
+        return (self.error / (atol + rtol * self.size)).nan_to_num(0, torch.inf).max().item()
+
+
+def _safe_pair(plan: Reference, seen: Compared, hardware: str) -> tuple[Tolerance, int]:
+    """The pair, and how many draws of the inputs it is derived for.
+
+    `recommend_for` promises for the values that it is given. So it is also given the extremes among
+    fresh draws, and the pair must then pass on further ones.
+    """
+    own, numbers = _Draw.of(0, seen.actual_values, seen.expected.values), itertools.count(1)
+    custom = any(step.op.namespace != "aten" for step in plan.own.steps)
+    if not custom and not agree(plan.draw(0)[2], seen.expected.values):
+        raise CannotFollow("expected has been changed by other code than torch's ops")
+    first = [] if custom else list(_fresh(plan, numbers))
+    limits = seen.limits
+    if (
+        limits
+        and own.used(*limits) <= 1
+        and 2 * sum(x.used(*limits) > 1 for x in first) > len(first)
+    ):
+        # The test's code has branched on its values, so the ops of `actual` hold only for those.
+        plan = replace(plan, both=History.whole(seen.expected.view))
+        first = list(_fresh(plan, numbers))
+    chosen = {0}
+    if first and own.error.numel() < _MANY:
+        chosen |= {
+            max(first, key=extreme).number
+            for extreme in (
+                lambda x: x.used(1, 0),
+                lambda x: x.used(0, 1),
+                lambda x: x.size.max().item(),
+                lambda x: -x.size.min().item(),
+            )
+        }
+    for _ in range(2):
+        tol = _recommended(plan, sorted(chosen), hardware)
+        if (used := own.used(*tol)) > 1:
+            raise CannotFollow(
+                f"actual errs {used:.3g} times what the rounding of expected's ops allows "
+                f"({pair(*tol)}): it is faulty, or computes something else"
+            )
+        trials = [*first, *_fresh(plan, numbers)] if first else []
+        if (worst := max([own, *trials], key=lambda x: x.used(*tol))).used(*tol) <= 1:
+            return tol, len(chosen)
+        chosen.add(worst.number)
+    raise CannotFollow("other draws of the inputs break the pair: the error hangs on a few values")
+
+
+def _fresh(plan: Reference, numbers: Iterator[int]) -> Iterator[_Draw]:
+    """A batch, without the draws that the recorded ops do not fit."""
+    if not any(state.draw for state in plan.both.inputs):
+        return
+    count = _BATCH_ELEMENTS // max(sum(state.size for state in plan.both.states), 1)
+    for number in itertools.islice(numbers, min(max(count, 1), _DRAWS)):
+        try:
+            _, actual, expected = plan.draw(number)
+        except (RuntimeError, IndexError):
+            continue
+        if not widened(expected).isnan().any():
+            yield _Draw.of(number, actual, expected)
+
+
+def _recommended(plan: Reference, draws: list[int], hardware: str) -> Tolerance:
+    def expected(*inputs: list[Tensor]) -> Tensor:
+        given = (dict(zip(plan.own.inputs, values, strict=True)) for values in inputs)
+        results = [plan.own.outputs(values, plan.dtype)[0] for values in given]
+        return torch.stack(results) if len(results) > 1 else results[0]
+
+    inputs = [list(plan.draw(number)[0].values()) for number in draws]
+    tol = recommend_for(expected, *inputs, reference=plan.kind, hardware=hardware)
+    if tol is None:
+        raise CannotFollow(f"no pair is derived for a {plan.own.results[0].dtype} result")
+    return tol
+
+
+def _case(test: str, tol: Tolerance, draws: int, plan: Reference, seen: Compared) -> Case:
+    numel = seen.expected.values.numel()
+    sizes = widened(seen.expected.values).abs().nan_to_num(0, 0)
+    mean, largest = sizes.mean().item(), sizes.max().item()
+
+    def missed(atol: float, rtol: float) -> list[str]:
+        rates = faults.catch_rates(tol._faults, numel, atol, rtol)
+        return [name for name, rate in rates.items() if rate < faults.CAUGHT]
+
+    in_use: dict[str, Any] | None = None
+    if seen.limits:
+        atol, rtol = seen.limits
+        in_use = {"atol": atol, "rtol": rtol, "band": atol + rtol * mean}
+        in_use["flaky"] = bool(tol._failure_rate(atol, rtol) > tol.flake_rate)
+        if seen.larger:
+            in_use["band"] = max(atol, rtol * mean)
+            # Faults show at the largest value, so the term that counts there is the one to judge.
+            atol, rtol = (atol, 0.0) if atol > rtol * largest else (0.0, rtol)
+        in_use["missed"] = missed(atol, rtol)
+    return Case(
+        test=test,
+        dtype=str(tol.problem.kernel.out_dtype),
+        atol=tol.atol + 0.0,
+        rtol=tol.rtol + 0.0,
+        faults=list(tol._faults),
+        missed=missed(*tol),
+        mean=mean,
+        largest=largest,
+        in_use=in_use,
+        same_dtype=seen.actual_values.dtype == seen.expected.values.dtype,
+        ops=list(dict.fromkeys(name_of(step.op) for step in plan.own.steps)),
+        draws=draws,
+        justification=tol.docstring(),
+        comment=tol.comment(),
+    )

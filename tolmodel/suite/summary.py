@@ -1,0 +1,151 @@
+"""What a session's audit found, as the JSON record and as lines for the terminal."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tolmodel._version import __version__
+from tolmodel.suite.findings import KINDS, Site, Tally
+
+# Raised when a key of the JSON is removed or changes its meaning.
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Coverage:
+    """The tests that ran, by what we saw of them. Plain data, for xdist's workers to send."""
+
+    compared: int = 0
+    equality_only: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+
+    def add(self, test: str, compared: bool, equality: bool) -> None:
+        if compared:
+            self.compared += 1
+        else:
+            (self.equality_only if equality else self.unseen).append(test)
+
+    def merge(self, other: Coverage) -> None:
+        self.compared += other.compared
+        self.equality_only += other.equality_only
+        self.unseen += other.unseen
+
+
+def record(
+    suite: dict[Site, Tally],
+    coverage: Coverage,
+    derived: Callable[[Site], dict[str, Any]] | None,
+    root: Path,
+) -> dict[str, Any]:
+    assertions = []
+    found: list[dict[str, Any]] = []
+    for site, tally in sorted(suite.items()):
+        path = Path(site[0])
+        path = path.relative_to(root) if path.is_relative_to(root) else path
+        place = {"file": path.as_posix(), "line": site[1], "function": site[2]}
+        counts = {name: getattr(tally, name) for name in ("calls", "failed", "unmeasured")}
+        more = derived(site) if derived else {}
+        assertions.append(place | counts | {"used": min(tally.used, 1.0)} | more)
+        found += [place | finding for finding in tally.findings()]
+    found.sort(key=lambda finding: (list(KINDS).index(finding["kind"]), -finding["score"]))
+    for finding in found:
+        if finding["function"].startswith("jax.check_"):
+            finding["message"] += " (JAX has multiplied both limits by the array's size)"
+    return {
+        "format_version": FORMAT_VERSION,
+        "tolmodel_version": __version__,
+        "tolmodel_calls": sum(tally.derived for tally in suite.values()),
+        "flake_rate": min(math.fsum(tally.flake_rate for tally in suite.values()), 1.0),
+        "findings": found,
+        "assertions": assertions,
+        "tests": coverage.compared + len(coverage.equality_only) + len(coverage.unseen),
+        "equality_only_tests": sorted(coverage.equality_only),
+        "unseen_tests": sorted(coverage.unseen),
+    }
+
+
+def findings(record: dict[str, Any], limit: int | None) -> Iterator[str]:
+    for kind, title in KINDS.items():
+        found = [finding for finding in record["findings"] if finding["kind"] == kind]
+        yield from _listed(title, [(_place(x), x["message"]) for x in found], limit)
+    sites, unseen = record["assertions"], record["unseen_tests"]
+    calls, unread = (sum(site[name] for site in sites) for name in ("calls", "unmeasured"))
+    yield (
+        f"Findings: {len(record['findings']):,}. Calls watched: {calls:,}. Lines: {len(sites):,}."
+        + f" Calls whose values or limits could not be read: {unread:,}." * bool(unread)
+    )
+    files = Counter(test.partition("::")[0] for test in unseen).most_common(limit and 3)
+    where = ", ".join(f"{count:,} in {file}" for file, count in files)
+    equal = len(record["equality_only_tests"])
+    yield (
+        f"Tests that compared nothing that we saw: {len(unseen):,} of {record['tests']:,}"
+        + f" ({where}). Name the project's own comparisons in tolmodel_helpers" * bool(unseen)
+        + f". Tests that only asked for equality: {equal:,}" * bool(equal)
+        + "."
+    )
+    for name in record["helpers_not_found"]:
+        yield f"tolmodel_helpers names {name}, but no module that was imported has that function."
+    if record["tolmodel_calls"]:
+        yield (
+            f"Calls with a tolmodel Tolerance: {record['tolmodel_calls']:,}. Their summed flake "
+            f"rate is {record['flake_rate']:.3g} per run of the suite."
+        )
+
+
+def derived_pairs(record: dict[str, Any], limit: int | None) -> Iterator[str]:
+    sites = record["assertions"]
+    ranked = [site for site in sites if site["derived"]]
+    ranked.sort(key=lambda x: (-len(x["derived"]["gained"]), -(x["derived"]["ratio"] or 0)))
+    for site in ranked[:limit]:
+        derived = site["derived"]
+        if in_use := derived["in_use"]:
+            varies = " (the widest of several)" * in_use["varies"]
+            flaky = "; can fail a correct kernel" * in_use["flaky"]
+            yield f"{_place(site)}  the band in use is {derived['ratio']:.3g} times the derived one"
+            yield f"  in use   {_pair(in_use)}{varies}: {_misses(in_use)}{flaky}"
+        else:
+            yield f"{_place(site)}  the limit in use is not on each element's error"
+        yield f"  derived  {_pair(derived)}: {_misses(derived)}"
+        yield from [f"  {derived['note']}"] * bool(derived["note"])
+        for group in derived["groups"][:limit]:
+            yield f"    {_pair(group)}  {_some(group['tests'])}"
+        yield from (f"    {x}" for x in (derived["comment"], *derived["replacement"].splitlines()))
+    if hidden := len(ranked[limit:]) * bool(limit):
+        yield f"and {hidden} more: -v shows all"
+    places = defaultdict(list)
+    for site in sites:
+        if not site["derived"]:
+            places[site["reason"]].append(_place(site))
+    reasons = sorted(places.items(), key=lambda item: -len(item[1]))
+    yield from _listed("no pair, by reason", [(_some(at), why) for why, at in reasons], limit)
+    yield f"Lines with a derived pair: {len(ranked):,} of {len(sites):,}."
+
+
+def _listed(title: str, rows: list[tuple[str, str]], limit: int | None) -> Iterator[str]:
+    shown = rows[:limit]
+    width = max((len(place) for place, _ in shown), default=0)
+    yield from [f"{title} ({len(rows)})"] * bool(rows)
+    yield from (f"  {place:{width}}  {text}" for place, text in shown)
+    if hidden := len(rows) - len(shown):
+        yield f"  and {hidden} more: -v shows all"
+
+
+def _place(entry: dict[str, Any]) -> str:
+    return f"{entry['file']}:{entry['line']}"
+
+
+def _pair(entry: dict[str, Any]) -> str:
+    return f"atol={entry['atol']:.3g}, rtol={entry['rtol']:.3g}"
+
+
+def _misses(entry: dict[str, Any]) -> str:
+    return f"misses {', '.join(entry['missed']) or 'no modelled fault'}"
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)
