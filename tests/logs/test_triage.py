@@ -49,6 +49,7 @@ def test_a_real_log_gives_each_failure_once_however_it_is_saved(tmp_path):
         "\ufeff" + "\r\n".join(lines),
         "\n\n".join(["Any idea why this fails?", *lines, "Thanks"]),
         "\n".join(f"2026-01-05T10:00:00.1234567Z {line}" for line in lines),
+        log.replace(" ", "\xa0"),
         log.encode().decode("cp1252", errors="replace"),
     ):
         assert judged(saved, **PRODUCT) == clean

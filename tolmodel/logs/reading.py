@@ -61,6 +61,7 @@ def read(log: str) -> list[Failure]:
     if len(log) > MOST_CHARACTERS:
         raise ValueError(TOO_LONG)
     text = _CODES.sub("", log).replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\xa0", " ")  # As copied from a web page.
     found = [(m.start(), i, m) for i, (x, _) in enumerate(_PHRASES) for m in x.finditer(text)]
     reader = _Reader(text)
     for start, phrase, match in sorted(found, key=lambda entry: entry[:2]):
