@@ -47,6 +47,13 @@ def test_options_mirror_the_arguments(run, options, arguments):
     assert (status, printed) == (0, tol)
 
 
+def test_it_prints_everything_and_judges_a_bump(run):
+    assert "The solver's steps" in run(f"recommend {SR_MEAN} --format full")[1]
+    status, out, _ = run(f"audit {SR_MEAN} --atol 1e-3 --rtol 1e-3 --old 1e-5 1e-5")
+    assert status == 0
+    assert "atol=1e-05, rtol=1e-05 was flaky" in out
+
+
 def test_it_explains_or_prints_json(run):
     tol = recommend("sr_mean", "bf16", n=100_000, inputs=uniform(0, 100), numel=32)
     assert run(f"recommend {SR_MEAN}") == (0, tol.explain() + "\n", "")

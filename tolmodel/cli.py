@@ -138,7 +138,8 @@ def _run(options: argparse.Namespace) -> tuple[str, bool]:
     description = _given(options, _arguments())
     result: Any
     if options.command == "audit":
-        result = api.audit(options.op, **description, **_given(options, ("atol", "rtol")))
+        pairs = _given(options, ("atol", "rtol", "old"))
+        result = api.audit(options.op, **description, **pairs)
     else:
         result = api.recommend(options.op, **description)
     if options.command == "verify":
@@ -148,9 +149,10 @@ def _run(options: argparse.Namespace) -> tuple[str, bool]:
     if options.json:
         finite = json.loads(json.dumps(result.to_dict()), parse_constant=lambda _: None)
         return json.dumps(finite, indent=2), passed
-    return (
-        str(result) if options.command == "verify" else getattr(result, options.format)()
-    ), passed
+    if options.command == "verify":
+        return str(result), passed
+    text = result.explain(True) if options.format == "full" else getattr(result, options.format)()
+    return text, passed
 
 
 def _given(options: argparse.Namespace, names: Any) -> dict[str, Any]:
@@ -276,6 +278,8 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
     if command in ("audit", "verify"):
         for name in ("atol", "rtol"):
             parser.add_argument(f"--{name}", required=command == "audit", help="the pair to judge")
+    if command == "audit":
+        parser.add_argument("--old", nargs=2, metavar=("ATOL", "RTOL"), help="the pair it replaces")
     if command == "verify":
         parser.add_argument(
             "--all", action="store_true", help="run a standard set of ops; print one JSON report"
@@ -286,5 +290,6 @@ def _add_options(parser: argparse.ArgumentParser, command: str) -> None:
         )
         parser.add_argument("--seed", help="of the inputs")
     else:
-        formats = ["explain", "markdown", *["docstring", "comment"] * (command == "recommend")]
+        own = ["full", "docstring", "comment"] * (command == "recommend")
+        formats = ["explain", "markdown", *own]
         parser.add_argument("--format", choices=formats, default="explain", help="of the text")
