@@ -54,7 +54,7 @@ _HELP = {
     "out_dtype": "format of the result",
     "accum_dtype": "format of the running sum",
     "order": 'sequential, tree, "blocked(128)" or any',
-    "rounding": "of the last cast: nearest, stochastic or truncate",
+    "rounding": "of the last cast: nearest, stochastic, truncate or floor",
     "accum_rounding": "of each addition: nearest, stochastic or truncate",
     "split_k": "how many partial sums",
     "reduce_dtype": "format that partial sums are stored and added in",
@@ -159,7 +159,7 @@ def _given(options: argparse.Namespace, names: Any) -> dict[str, Any]:
     given = {}
     for name in names:
         if (text := getattr(options, name)) is not None:
-            given[name] = _parse(", ".join(text) if name == "inputs" else text, name)
+            given[name] = _parse(", ".join(text) if isinstance(text, list) else text, name)
     return given
 
 
