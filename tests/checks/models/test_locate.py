@@ -430,3 +430,13 @@ def test_the_plot_and_the_pickle():
     assert ax.collections[-1].get_offsets().tolist() == [[6, found.modules[6].ratio]]
     with pytest.raises(TypeError, match="locate returned"):
         tolmodel.plot.located(model)
+
+
+def test_an_output_of_another_shape_is_never_called_noise():
+    model = nn.Sequential(nn.Linear(16, 8), nn.GELU(), nn.Linear(8, 8))
+    candidate = copy.deepcopy(model)
+    candidate[2] = nn.Linear(8, 5)
+    with pytest.warns(tolmodel.ToleranceWarning, match="another shape"):
+        found = tolmodel.locate(candidate, model, torch.linspace(-1, 1, 64).view(4, 16))
+    assert (found.first, found.verdict) == (None, "unclear")
+    assert "another shape" in found.explain()

@@ -104,7 +104,8 @@ class Located(Paged):
                 f"unclear: no fault shows, but {len(unclear)} of {total} calls could hide one"
             )
         else:
-            headline = f"noise: rounding explains every module that was compared ({total} calls)"
+            headline = "noise: rounding explains every module that was compared"
+            headline += f" ({total} call{'s' * (total > 1)})"
         if clean:
             weakest = max(clean, key=lambda x: x.smallest_gain)
             lead.append(
@@ -158,5 +159,8 @@ def _label(one: Compared) -> str:
 
 
 def _entries(some: list[Compared]) -> list[tuple[str, str]]:
-    entries = [(_label(x), f"{x.ratio:.3g} times the expected; {x.cause}") for x in some[:_LISTED]]
+    entries = [
+        (_label(x), f"{x.ratio:.3g} times the expected; " * (x.ratio >= 0) + x.cause)
+        for x in some[:_LISTED]
+    ]
     return entries + [("", f"{len(some) - _LISTED} more; see modules")] * (len(some) > _LISTED)

@@ -1,15 +1,17 @@
 """`locate` and `record`. They import torch when they are called."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tolmodel.checks.models.located import Located as Located
+from tolmodel.checks.models.located import title
 from tolmodel.describe import values
 from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
-from tolmodel.errors import require_torch
+from tolmodel.errors import ToleranceWarning, require_torch
 
 
 def locate(
@@ -74,7 +76,12 @@ def locate(
     platform = {key: PRODUCT_ARGUMENTS[key](x, key) for key, x in stated.items() if x is not None}
     rate, arguments = values.flake_rate(flake_rate), Arguments(args, _keywords(kwargs))
     with np.errstate(all="ignore"):
-        return search(candidate, model, arguments, names, mask, rate, platform)
+        found = search(candidate, model, arguments, names, mask, rate, platform)
+    if found.verdict == "unclear":
+        one = next(x for x in found.modules if x.verdict == "unclear")
+        message = f"A fault could hide in {title(one.name)}: {one.cause}."
+        warnings.warn(message, ToleranceWarning, stacklevel=2)
+    return found
 
 
 def record(module: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`locate`, once torch is there: record the candidate, match its calls, and walk the model."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +16,11 @@ from tqdm import tqdm
 from tolmodel.checks.models import causes, matching, recording
 from tolmodel.checks.models.isolation import Arguments, device_of, dtype_of, untouched
 from tolmodel.checks.models.layouts import Padding
-from tolmodel.checks.models.located import Located, listed, title
+from tolmodel.checks.models.located import Compared, Located, listed, title
 from tolmodel.checks.models.outputs import tensors_of
 from tolmodel.checks.models.recording import Call, Recording, hookable, modules_of
 from tolmodel.checks.models.replay import Replay
-from tolmodel.checks.models.walk import Walk
+from tolmodel.checks.models.walk import OTHER_SHAPE, Walk
 from tolmodel.formats import as_format
 from tolmodel.formats.arrays import library_of
 from tolmodel.platforms.names import as_hardware
@@ -104,7 +105,14 @@ def search(
         raise ValueError(_nothing(unmatched, reasons))
     unmatched += tuple(old for old, new in new_names.items() if new not in shapes)
     assumptions = _assumptions(reference, platform, padding)
-    return Located(tuple(walk.compared), reasons, unmatched, flake_rate, assumptions)
+    # Another shape may be another layout, but then a parent must have been compared.
+    misshapen = [
+        Compared(name, math.nan, "unclear", math.inf, cause=OTHER_SHAPE)
+        for name, reason in reasons.items()
+        if reason == OTHER_SHAPE
+        and not any(f"{name}.".startswith(f"{x}." if x else "") for x in compared)
+    ]
+    return Located((*walk.compared, *misshapen), reasons, unmatched, flake_rate, assumptions)
 
 
 def _in_either_dtype(

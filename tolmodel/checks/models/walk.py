@@ -32,6 +32,9 @@ _NEAR = 0.25
 _RANK = {"noise": 0, "unclear": 1, "suspect": 2}
 
 
+OTHER_SHAPE = "the candidate's output has another shape"
+
+
 @dataclass
 class _Frame:
     """A call of the model that has not finished. `calls` are the candidate's for it."""
@@ -147,7 +150,7 @@ class Walk:
                     break
             else:
                 if not label or (len(labels) == 1 and label in own):
-                    self.reasons[frame.name] = "the candidate's output has another shape"
+                    self.reasons[frame.name] = OTHER_SHAPE
         return found
 
     def _fitted(self, pieces: list[Tensor], tensor: Tensor) -> Tensor | None:
