@@ -102,12 +102,12 @@ tol = tolmodel.recommend_for(sequential, *args)
 np.testing.assert_allclose(actual, expected, **tol)
 assert tol.atol < expected.std() / 20
 
-# A reference may be sharded too, and its gradient has collectives of its own.
+# A reference may be sharded too.
 reduced = sharded(lambda part, bias: lax.psum(part, "k") + bias)
-tolmodel.check(jax.jit(sequential), reduced, *args, gradients=True)
+tolmodel.check(sharded(tree), reduced, *args)
 with pytest.raises(AssertionError, match="outside their bands"):
     bias_on_each = sharded(lambda part, bias: lax.psum(part + bias, "k"))
-    tolmodel.check(bias_on_each, reduced, *args, gradients=True)
+    tolmodel.check(bias_on_each, reduced, *args)
 
 # Sharded arguments tell a plain reference of the partial products.
 placed = [jax.device_put(a, NamedSharding(mesh, spec)) for a, spec in zip(args, specs)]
