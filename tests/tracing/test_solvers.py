@@ -107,3 +107,5 @@ def test_the_signs_of_qr_and_the_cutoff_of_lstsq_are_named():
     with pytest.warns(ToleranceWarning, match="rcond"):
         tol = recommend_for(fn, x, b, reference="exact")
     assert used(fn(x, b), fn(x.double(), b.double()), tol) < 1
+    # The gradient goes through pinv, whose cutoff no argument sets.
+    assert max(shares(SOLVERS["lstsq"][0], [x, b], gradients=True)) < 1

@@ -15,8 +15,8 @@ _ADVICE = {
     "the matrix rebuilt from them, or for close values the projector V @ V.mH of their group.",
     "order": "The results of {} are not unique: the values come in any order, and each vector "
     "with any phase. Compare instead the sorted values, and abs() of the vectors in that order.",
-    "rank": "The solution of {} is not unique: its default rcond cuts off singular values that a "
-    "wider dtype keeps. The pair is wide, to cover both. Pass rcond, or compare the residual.",
+    "rank": "The result of {} is not unique: by default it cuts off singular values that a wider "
+    "dtype keeps. The pair is wide, to cover both. Pass rcond or rtol, or compare the residual.",
 }
 # The pair holds to these conventions, so a result that shows them is told of them in any case.
 _CONVENTIONS = ("signs", "order")

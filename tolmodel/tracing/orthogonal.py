@@ -17,13 +17,13 @@ from tolmodel.tracing.context import Arguments, Context
 from tolmodel.tracing.graph import Rule
 from tolmodel.tracing.noise import unit
 from tolmodel.tracing.reductions import kept_if_small, square
-from tolmodel.tracing.solvers import double, hermitian, moved, rounding, substituted
+from tolmodel.tracing.solvers import double, hermitian, moved, rounding, substituted, sum_deviation
 
 # What x - tau * v * (v . x) rounds, each about as large as x: v, tau, the products in the dot
 # product, its product with tau, that with v, and the difference.
 _REFLECTION = 6
 # LAPACK's iterations drop an entry under about this many unit roundoffs of the norm: 8 in divide
-# and conquer (xLAED2, xLASD2), 10 in the bidiagonal QR iteration (xBDSQR).
+# and conquer (xLAED2, xLASD2), 10 in the bidiagonal QR iteration (xBDSQR), or u^(-1/8) if more.
 _DEFLATED = 10
 # Divide and conquer leaves matrices up to this size (SMLSIZ) to the QR iteration.
 _UNDIVIDED = 25
@@ -97,7 +97,12 @@ def _iterated(at: Context, x: Tensor, passes: int = 2) -> Tensor:
         # Each step rounds what is left of the matrix, from which the large values go first.
         steps = torch.arange(1, values.shape[-1] + 1).to(values)
         spread = (steps * values.square()).sum(-1, keepdim=True) / math.prod(x.shape[-2:])
-        dropped = (_DEFLATED * values[..., :1]).square() / math.prod(x.shape[-2:])
+        limit: float = _DEFLATED
+        if at.node.name in ("_linalg_svd", "linalg_pinv") and at.node.arguments.get(
+            "compute_uv", True
+        ):
+            limit = max(limit, at.node.wide.unit_roundoff ** (-1 / 8))
+        dropped = (limit * values[..., :1]).square() / math.prod(x.shape[-2:])
         return (passes * _REFLECTION * spread + dropped).sqrt() * rounding(at)
 
     return moved(at, _reflected(at, x), kept_if_small(at, "iterated", find))
@@ -171,6 +176,27 @@ def _eig(at: Context, a: Arguments) -> Any:
     return _values(at, values, n), _unit_vectors(at, vectors * _phases(at, vectors), n)
 
 
+def _default_cutoff(at: Context, x: Tensor) -> float:
+    """That of the caller's format. A stressed run tries a wider reference's."""
+    eps = at.decided(x.real.new_tensor((fp64 if at.stressed else at.node.wide).eps))
+    return float(eps) * max(x.shape[-2:])
+
+
+def _pinv(at: Context, a: Arguments) -> Tensor:
+    x = hermitian(double(a["self"])) if a["hermitian"] else double(a["self"])
+    if not x.numel():
+        return x.mH.clone()
+    atol, rtol = torch.as_tensor(0 if a["atol"] is None else a["atol"]).to(x.real), a["rtol"]
+    # torch may have filled the default in already.
+    if rtol is None or (rtol == at.node.wide.eps * max(x.shape[-2:])).all():
+        rtol = _default_cutoff(at, x) * (1 if rtol is not None else (atol == 0).to(atol))
+    u, values, vh = linalg.svd(_divided(at, _iterated(at, x)), full_matrices=False)
+    kept = values > torch.maximum(atol, rtol * values[..., 0]).unsqueeze(-1)
+    u, v = (_unit_vectors(at, y, values.shape[-1]) for y in (u, vh.mH))
+    v = v * torch.where(kept, 1 / _values(at, values, max(x.shape[-2:])), 0).unsqueeze(-2)
+    return moved(at, v @ u.mH, sum_deviation(at, v, u.mH)) if at.noise else v @ u.mH
+
+
 def _lstsq(at: Context, a: Arguments) -> Any:
     """Some drivers return residuals only at full rank, which a run may change."""
     solution, residuals, *rest = _least_squares(at, a)
@@ -181,10 +207,7 @@ def _lstsq(at: Context, a: Arguments) -> Any:
 def _least_squares(at: Context, a: Arguments) -> Any:
     x, b = double(a["self"]), double(a["b"])
     rows, columns = x.shape[-2:]
-    if (cutoff := a["rcond"]) is None:
-        # The default is that of the caller's format. A stressed run tries a wider reference's.
-        eps = at.decided(x.real.new_tensor((fp64 if at.stressed else at.node.wide).eps))
-        cutoff = float(eps) * max(rows, columns)
+    cutoff = _default_cutoff(at, x) if a["rcond"] is None else a["rcond"]
     if not (at.noise and x.numel() and b.numel()):
         return linalg.lstsq(x, b, cutoff, driver=a["driver"])
     vector = b.ndim == 1 or b.shape == x.shape[:-1]
@@ -213,6 +236,7 @@ OPS: dict[str, Rule] = {
     "linalg_householder_product": Rule("mixing", _applied),
     "ormqr": Rule("mixing", _applied),
     "linalg_lstsq": Rule("mixing", compute=_lstsq, ambiguous=("rank", (0,))),
+    "linalg_pinv": Rule("mixing", compute=_pinv, ambiguous=("rank", (0,))),
     "_linalg_eigh": Rule("mixing", compute=_eigh, ambiguous=("vectors", (1,))),
     "_linalg_svd": Rule("mixing", compute=_svd, ambiguous=("vectors", (0, 2))),
     "linalg_eig": Rule("mixing", compute=_eig, ambiguous=("order", (0, 1))),

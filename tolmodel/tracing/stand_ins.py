@@ -198,21 +198,6 @@ def _multilabel_margin_backward(
     return (torch.where(chosen, -total, total) * grad.view(-1, 1)).view(x.shape)
 
 
-def _pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
-    if hermitian:
-        values, u = torch.linalg.eigh(x)
-        vh = u.mH
-    else:
-        u, values, vh = torch.linalg.svd(x, full_matrices=False)
-    if not x.numel():
-        return vh.mH @ u.mH
-    least = values.new_zeros(()) if atol is None else atol
-    if rtol is None:
-        rtol = (least == 0) * (torch.finfo(x.dtype).eps * max(x.shape[-2:]))
-    cutoff = torch.maximum(least, rtol * values.abs().amax(-1)).unsqueeze(-1)
-    return vh.mH * torch.where(values.abs() > cutoff, 1 / values, 0).unsqueeze(-2) @ u.mH
-
-
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
     result = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
     return result if bias is None else result + bias
@@ -260,7 +245,6 @@ OPS: dict[str, Callable[..., Any]] = {
     "multi_margin_loss_backward": _multi_margin_backward,
     "multilabel_margin_loss_backward": _multilabel_margin_backward,
     "addbmm": _addbmm,
-    "linalg_pinv": _pinv,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": _batch_norm_legit,
