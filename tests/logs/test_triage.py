@@ -12,7 +12,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import tolmodel
-from tolmodel import recommend, triage
+from tolmodel import cli, recommend, triage
 from tolmodel.logs import reading
 from tolmodel.logs.judging import share_chance
 
@@ -160,3 +160,13 @@ def test_bad_input(monkeypatch):
     monkeypatch.setattr(reading, "MOST_CHARACTERS", 10)
     with pytest.raises(ValueError, match="longer than 256 MiB"):
         triage(message(A, B), **PRODUCT)
+
+
+def test_failed_tests_that_show_no_comparison_are_not_passed_over(tmp_path):
+    log = f"{message(A @ B.T, A.double() @ B.double().T)}\n=== 3 failed, 1 passed in 2s ===\n"
+    with pytest.warns(tolmodel.ToleranceWarning, match="2 more failed tests"):
+        (found,) = triage(log, **PRODUCT)
+    assert found.verdict == "noise"
+    assert "state inputs" in found.explain()
+    (path := tmp_path / "ci.log").write_text(log)
+    assert cli.main(["triage", str(path), "matmul", "--dtype", "fp32", "--k", "512"]) == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def triage(log: str, op: str | Tolerance, dtype: object = None, **description: A
             Or a `Tolerance` in place of all three. Every failure is held against this one test.
 
     Warns:
-        ToleranceWarning: The log holds no failed comparison, so the list is empty.
+        ToleranceWarning: The log holds no failed comparison, or fewer than its failed tests.
     """
     if not isinstance(log, str):
         raise TypeError(f"log must be the text of the log; got {log!r:.60}. Read the file first")
@@ -50,9 +51,18 @@ def triage(log: str, op: str | Tolerance, dtype: object = None, **description: A
     failures = reading.read(log)
     if not failures:
         warnings.warn(NO_FAILURE, ToleranceWarning, stacklevel=2)
+    elif count := unread(log, len(failures)):
+        message = f"the log counts {count:,} more failed tests than it has comparisons to judge"
+        warnings.warn(f"{message}; they may be bugs", ToleranceWarning, stacklevel=2)
     # A description that has no pair is refused now, and not when a verdict is read.
     model(failures[0].numel if failures else None, False)
     return [Triage(failure, model) for failure in failures]
+
+
+def unread(log: str, found: int) -> int:
+    """How many more tests failed, by pytest's last summary, than comparisons were found."""
+    counts = re.findall(r"(?<!\d)(\d{1,9}) failed\b", log)
+    return max(int(counts[-1]) - found, 0) if counts else 0
 
 
 def _model(op: str | Tolerance, dtype: object, description: dict[str, Any]) -> Model:
@@ -134,6 +144,17 @@ class Triage(Paged):
 
     @property
     def _advice(self) -> list[str]:
+        problem = self.tolerance.problem
+        if "inputs" in problem.stated or problem.has_tensors or not problem.inputs:
+            return self._steps
+        return [
+            *self._steps,
+            f"The verdict takes the inputs to be {problem.inputs[0]}. If they have another scale "
+            "or mean, it may be wrong either way: state inputs.",
+        ]
+
+    @property
+    def _steps(self) -> list[str]:
         if self.verdict == "noise":
             worst = self._judged[0].used[1]
             unsure = f" The figures leave room for an error of {worst:.2g} times its band."
@@ -145,7 +166,7 @@ class Triage(Paged):
         if self.verdict == "unclear":
             steps.append(
                 f"Or run the test once with torch.testing.assert_close or numpy's assert_allclose "
-                f"and {pair(*self.tolerance)}. A correct kernel passes that."
+                f"and {pair(*self.tolerance)}. A correct kernel, as described, passes that."
             )
         return steps
 

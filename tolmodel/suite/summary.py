@@ -114,7 +114,7 @@ def derived_pairs(record: dict[str, Any], limit: int | None) -> Iterator[str]:
         yield from [f"  {derived['note']}"] * bool(derived["note"])
         for group in derived["groups"][:limit]:
             yield f"    {_pair(group)}  {_some(group['tests'])}"
-        yield from (f"    {x}" for x in (derived["comment"], *derived["replacement"].splitlines()))
+        yield from (f"    {x}" for x in "{comment}\n{replacement}".format_map(derived).splitlines())
     if hidden := len(ranked[limit:]) * bool(limit):
         yield f"and {hidden} more: -v shows all"
     places = defaultdict(list)

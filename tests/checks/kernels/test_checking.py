@@ -234,3 +234,24 @@ def test_float64_and_complex_results_are_compared():
 def test_bad_input_is_refused(call, error, words):
     with pytest.raises(error, match=words):
         call(torch.ones(3))
+
+
+def test_a_numpy_reference_is_refused():
+    with pytest.raises(TypeError, match="write it in torch or JAX"):
+        check(np.exp, np.exp, np.linspace(0, 1, 8, dtype=np.float32))
+
+
+def test_a_tie_excuses_no_negative_index():
+    x = torch.arange(64.0).view(8, 8)
+    x[0] = 1
+    with pytest.raises(AssertionError):
+        check(lambda x: x.argmax(-1).where(x[:, 0] != 1, -9), lambda x: x.argmax(-1), x)
+
+
+def test_codes_that_rounding_may_move_come_with_a_warning():
+    def quantize(x):
+        return (x / x.abs().amax(-1, True) * 127).round().to(torch.int8)
+
+    x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with pytest.warns(ToleranceWarning, match="a small bias in them would pass"):
+        check(quantize, quantize, x)

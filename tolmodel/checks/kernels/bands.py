@@ -209,5 +209,9 @@ class Codes:
     def judge(self, actual: Any) -> Verdict:
         distance = self._distance(actual)
         share = np.where(distance == 0, 0, distance / self.allowed)
+        # No tie makes an index negative.
+        share = np.where(
+            np.isinf(self.allowed) & (actual < 0) & (self.exact.min() >= 0), np.inf, share
+        )
         where = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))
         return Verdict([Finding("element", float(share.max()), where)], share > 1, None)

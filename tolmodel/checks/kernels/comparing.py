@@ -36,6 +36,10 @@ def compare(
         trace = Trace(program, platform, fused=fused)
     reference = trace.results
     assert isinstance(reference, Returned)
+    if any(isinstance(x, np.ndarray | np.floating) for x in reference.leaves):
+        raise TypeError(
+            "fn returned numpy values, whose ops cannot be traced: write it in torch or JAX"
+        )
     if not trace.views:
         raise TypeError("fn must return tensors, or write to its arguments: nothing was compared")
     paired = pair(kernel, program, reference, list(trace.views))
@@ -150,7 +154,11 @@ def _blindness(band: Band | Codes, verdict: Verdict) -> str:
     if band.unbounded > size / 2:
         return f"{band.unbounded:,} of {size:,} elements could hold anything, and were not compared"
     if gain is None:
-        return ""
+        loose = int(np.count_nonzero(band.allowed))
+        return (
+            f"rounding may move {loose:,} of {size:,} integers, so a small bias in them would "
+            "pass. If the kernel keeps float32 inside, pass fused=True"
+        ) * (loose > size * GROSS)
     if np.isnan(band.exact).sum() > size / 2:
         return "most of the true result is NaN, so little was compared. Change the inputs"
     if gain < GROSS or not np.any(band.exact[np.isfinite(band.exact)]):
