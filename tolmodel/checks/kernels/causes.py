@@ -135,7 +135,7 @@ def _precision(band: Band, actual: Array, error: Array, cut: CutError) -> str | 
 def _extra_rounding(band: Band, error: Array, fused: bool) -> str | None:
     if _rms(error) > _FEW_ULPS * band.format.eps * _rms(band.exact[np.isfinite(band.exact)]):
         return None
-    advice = ". If the kernel may round as eager torch does, leave out fused=True" * fused
+    advice = ". If the kernel may round as eager code does, leave out fused=True" * fused
     return (
         f"an extra rounding, such as an intermediate or a partial sum kept in {band.format}, or an "
         f"approximation of that size{advice}"

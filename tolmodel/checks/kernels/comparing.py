@@ -125,13 +125,13 @@ class _Comparison:
             gain, noise = asides["fused"][key]
             if noise < band.noise / 2 and gain < 1:
                 return (
-                    f"Eager torch's {self.expected.poor[key]} sets the band: it makes most of an "
+                    f"The eager {self.expected.poor[key]} sets the band: it makes most of an "
                     f"error {band.noise:.0f} times that of the last rounding. If the kernel keeps "
                     f"float32 inside, fused=True would see a gain of {percent(gain)}."
                 )
         if band.excess and band.noise > 1:
             return (
-                f"Eager torch errs by {band.excess:.3g}, more than random roundings explain, and "
+                f"The eager run errs by {band.excess:.3g}, more than random roundings explain, and "
                 "the band covers that. If the kernel keeps float32 inside, pass fused=True."
             )
         if history.jumps and band.noise > 1:

@@ -103,7 +103,7 @@ class Checked(Paged):
             return Page("The kernel does not return what fn does.", self.mismatches, [])
         platform = ", ".join(f"{name}={value!r}" for name, value in self.platform.items())
         inside = (
-            "keeps float32 inside" if self.fused else "may round after each op, as eager torch does"
+            "keeps float32 inside" if self.fused else "may round after each op, as eager code does"
         )
         method = [
             f"The truth is fn in float64. Each element's deviation comes from {self.runs} replays "
