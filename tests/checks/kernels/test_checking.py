@@ -255,3 +255,9 @@ def test_codes_that_rounding_may_move_come_with_a_warning():
     x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     with pytest.warns(ToleranceWarning, match="a small bias in them would pass"):
         check(quantize, quantize, x)
+
+
+def test_other_signs_of_a_factor_fail_with_what_to_compare_instead():
+    a = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(AssertionError, match="not unique"):
+        check(lambda a: -torch.linalg.qr(a).R, lambda a: torch.linalg.qr(a).R, a)

@@ -13,6 +13,7 @@ from tolmodel.checks.kernels import truncation
 from tolmodel.checks.kernels.averages import Averages, Finding, Scaled
 from tolmodel.formats import Array, along_modulus, fp32, fp64
 from tolmodel.model.allowances import LEFT_OUT, MOST_GROUPS
+from tolmodel.tracing import ambiguity
 from tolmodel.tracing.evidence import Evidence
 
 # Eager torch contradicts the simulation where chance would put it this far out so rarely.
@@ -88,6 +89,8 @@ class Band:
             self.excess = float(np.abs(known[1]).max(initial=0, where=beyond))
             radius += 2 * self.excess
         self.allowed = allowed(rate)
+        # What to compare instead, where the answer is not unique.
+        self.advice = " ".join(ambiguity.advice(one.history, one.jump, one.typical, size.mean()))
         # A decision that may move an element by a typical result leaves it no real limit.
         self.unbounded = int(
             (np.isinf(self.allowed) | (radius > max(size.mean(), fp32.smallest_normal))).sum()

@@ -92,6 +92,7 @@ class _Comparison:
             failure = _failure(band, actual, verdict)
             cut = partial(self._cut_error, key)
             cause = causes.likeliest(band, actual, verdict, self.trace.fused, cut)
+            note = band.advice if isinstance(band, Band) else ""
         else:
             note = self._note(key, band)
             if blind := _blindness(band, verdict):
@@ -114,6 +115,8 @@ class _Comparison:
         history = self.trace.views[key].store.history
         if isinstance(band, Codes):
             return ""
+        if band.advice:
+            return band.advice
         if key in self.expected.poor and history.unit > fp32.unit_roundoff and not self.trace.fused:
             if "fused" not in (asides := self.expected.asides):
                 trace = Trace(self.trace.program, self.trace.platform, fused=True)
