@@ -261,3 +261,9 @@ def test_other_signs_of_a_factor_fail_with_what_to_compare_instead():
     a = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
     with pytest.raises(AssertionError, match="not unique"):
         check(lambda a: -torch.linalg.qr(a).R, lambda a: torch.linalg.qr(a).R, a)
+
+
+def test_elements_that_the_references_own_rounding_swamps_are_counted():
+    ndtr = torch.special.ndtr
+    assert "zeros there would pass" in check(ndtr, ndtr, torch.linspace(-8, 2, 256)).explain()
+    assert "zeros there" not in check(ndtr, ndtr, torch.linspace(-2, 2, 256)).explain()

@@ -94,7 +94,7 @@ class _Comparison:
             cause = causes.likeliest(band, actual, verdict, self.trace.fused, cut)
             note = band.advice if isinstance(band, Band) else ""
         else:
-            note = self._note(key, band)
+            note = self._note(key, band) or _swamped(band)
             if blind := _blindness(band, verdict):
                 self.warnings.append(f"For the {name}, {blind}. {note}".strip())
         return Compared(
@@ -150,6 +150,16 @@ class _Comparison:
             trace = Trace(self.trace.program, platform, fused=self.trace.fused)
             asides[fmt] = {key: x.typical for key, x in simulate(trace, _SIZE_RUNS).outputs.items()}
         return asides[fmt][key]
+
+
+def _swamped(band: Band | Codes) -> str:
+    """A small gain may show in the large elements, while the small ones could hold anything."""
+    size = np.abs(band.exact.astype(np.float64))
+    count = int(((size > 0) & (band.allowed >= size)).sum()) if isinstance(band, Band) else 0
+    return (
+        f"In {count:,} of {size.size:,} elements fn's own rounding is as large as the value, so "
+        "zeros there would pass."
+    ) * (count > GROSS * size.size)
 
 
 def _blindness(band: Band | Codes, verdict: Verdict) -> str:
