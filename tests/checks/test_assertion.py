@@ -166,7 +166,8 @@ def test_scalars_empties_and_a_stated_budget():
 
 def test_structures(monkeypatch):
     one, tol = torch.ones(2), recommend("ulp", "bf16", ulps=1)
-    loose = recommend("ulp", "bf16", ulps=8)
+    with pytest.warns(ToleranceWarning, match="5% too large"):
+        loose = recommend("ulp", "bf16", ulps=8)
     actual, expected = {"a": (one, 1.1 * one)}, {"a": [one, one]}
     assert_close(actual, expected, {"a": (tol, loose)})
     with pytest.raises(AssertionError, match=r"output\['a'\]\[1\]: Not close"):

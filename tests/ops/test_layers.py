@@ -203,7 +203,7 @@ def test_a_stalling_reference_is_named():
     narrow = {"n": 4096, "accum_dtype": "bf16", "order": "tree"}
     with pytest.warns(tolmodel.ToleranceWarning, match=r"reference's acc.*reference=dict\(order"):
         recommend("softmax", "bf16", **narrow)
-    assert not recommend("softmax", "bf16", **narrow, reference={"order": "tree"}).warnings
+    assert not recommend("softmax", "bf16", **narrow, reference={"order": "tree"}).analysis.warnings
 
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])

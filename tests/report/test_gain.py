@@ -43,20 +43,28 @@ def test_a_little_more_than_the_smallest_gain_fails_and_a_third_passes(op, dtype
     more, third = np.sum(outcomes, axis=0)
     assert more >= 4
     # Against an exact result a gain tips rare roundings over, and among few results that is luck.
-    assert third <= 1 or (op, reference) == ("sum", "exact")
+    assert third <= 1 or (
+        reference == "exact" and (op == "sum" or dtype != "fp32") and third < more
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
 def test_it_holds_for_given_tensors_and_traced_functions(dtype):
-    def fn(x, w):
-        return torch.tanh(x @ w.T / 16) @ w
+    def fn(x, w, last=None):
+        return torch.tanh(x @ w.T / 16).to(last) @ w.to(last)
+
+    def linear(x, w, last=None):
+        return functional.linear(x.to(last), w.to(last))
 
     x, w = operands(dtype, 0)
     for tol, kernel in (
-        (tolmodel.recommend("linear", inputs=(x, w)), functional.linear),
+        (tolmodel.recommend("linear", inputs=(x, w)), linear),
         (tolmodel.recommend_for(fn, x, w), fn),
     ):
-        actual, expected = kernel(x, w).double(), kernel(x.double(), w.double()).to(dtype)
+        actual, expected = (
+            kernel(x, w, torch.float32).double(),
+            kernel(x.double(), w.double()).to(dtype),
+        )
         assert fails((actual * (1 + 1.1 * tol.smallest_gain)).to(dtype), expected, tol)
         assert not fails((actual * (1 + tol.smallest_gain / 3)).to(dtype), expected, tol)
 

@@ -16,7 +16,6 @@ from tolmodel.model.estimates.measured import of_deviations
 from tolmodel.model.fit import Fit
 from tolmodel.ops.base import NOTHING_TO_COMPARE
 from tolmodel.report import faults, gain, migration
-from tolmodel.report.layout import percent
 
 
 class Pair:
@@ -85,8 +84,8 @@ class Solution(Pair, faults.Judged):
             and self.smallest_gain > gain.PLAIN_GAIN
         ):
             weak = (
-                f"an output {gain.PLAIN_GAIN:.0%} too large would pass: the smallest gain that "
-                f"fails is {percent(self.smallest_gain)}."
+                f"an output {gain.PLAIN_GAIN:.0%} too large would pass. "
+                f"{faults.gain_sentence(self.smallest_gain)}."
             )
         else:
             return analysis.warnings

@@ -237,7 +237,7 @@ def test_bad_input_is_refused(call, error, words):
 
 
 def test_a_numpy_reference_is_refused():
-    with pytest.raises(TypeError, match="write it in torch or JAX"):
+    with pytest.raises(TypeError, match=r"torch.* or JAX"):
         check(np.exp, np.exp, np.linspace(0, 1, 8, dtype=np.float32))
 
 
