@@ -119,6 +119,8 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
         [*actual.overflows.values(), *expected.overflows.values()], np.zeros(len(value))
     )
     error = replace(error, bias_radius=np.where(overflows, np.inf, error.bias_radius))
+    # Two threads' stored sums are two roundings, which outweigh all the additions.
+    few = side.thread_partials or _narrowest_roundings(actual) <= FEW_ROUNDINGS
     dist = ScenarioMixture(
         sums.weight,
         value * sums.unit,
@@ -129,7 +131,7 @@ def compare(problem: Problem, sums: Sums, side: Side, other: Side | None) -> Com
         unit=sums.unit,
         noisy_reference=other is not None,
         magnitude=sums.magnitude * sums.unit / side.divisor,
-        sparse_tail=not problem.has_tensors and _narrowest_roundings(actual) <= FEW_ROUNDINGS,
+        sparse_tail=few and not problem.has_tensors,
     )
     return Comparison(sums, actual, expected, inputs, dist)
 
