@@ -46,6 +46,8 @@ OTHERS = [
     ("layer_norm", "bf16", {"n": 64, "inputs": (normal(3, 1),) * 3, "reference": "unquantized"}),
     ("softmax", "fp32", {"inputs": np.float32([[0, -np.inf, 3]])}),
     ("logsumexp", "bf16", {"n": 1}),
+    ("log_softmax", "fp32", {"n": 30_000, "order": tolmodel.blocked(170), "reference": "exact"}),
+    ("conv", None, {"inputs": tuple(np.ones(s, np.float16) for s in ((1, 4, 8), (3, 4, 3), (3,)))}),
     ("matmul", "e4m3", {"k": 256, "bias": normal(), "split_k": 2, "library": "triton"}),
 ]
 

@@ -15,8 +15,11 @@ from tolmodel.report.solution import Solution
 _ALIKE = 1.1
 
 
-def table(tol: Solution, width: int) -> list[str]:
-    """Python that can be pasted and run: each formula, then its value and its reason."""
+def table(tol: Solution, width: int, *, split: bool = False) -> list[str]:
+    """Python that can be pasted and run: each formula, then its value and its reason.
+
+    With `split`, a formula that is wider than `width` takes several lines.
+    """
     pad, found = max(len(line.name) for line in tol.estimate), []
     starts = [f"{line.name:{pad}} = {line.formula}" for line in tol.estimate]
     column = max((len(start) for start in starts if len(start) < width // 2), default=0)
@@ -25,7 +28,13 @@ def table(tol: Solution, width: int) -> list[str]:
             f"{line.value:.3g}: {line.why}" if line.formula != f"{line.value:.3g}" else line.why
         )
         if len(start) > column:
-            found += [start, *wrapped(comment, width, *[" " * column + "  # "] * 2)]
+            whole = f"{line.name:{pad}} = ({line.formula})"
+            found += (
+                wrapped(whole, width, "", " " * (pad + 4))
+                if split and len(start) > width
+                else [start]
+            )
+            found += wrapped(comment, width, *[" " * column + "  # "] * 2)
         else:
             found += wrapped(comment, width, f"{start:{column}}  # ", " " * column + "  # ")
     return found
@@ -101,4 +110,4 @@ def _estimated_band(tol: Solution, lines: list[Line]) -> float:
 
 
 def _band(tol: Solution, atol: float, rtol: float) -> float:
-    return atol + rtol * tol.analysis.distribution.mean_magnitude
+    return float(atol + rtol * tol.analysis.distribution.mean_magnitude)

@@ -60,7 +60,10 @@ def docstring(tol: Solution) -> str:
         [
             *paragraph(f"{pair(*tol)} for {setting(tol.problem)}", _promise(tol)),
             "",
-            *(f"    {_quotable(line)}" for line in arithmetic.table(tol, _CODE_WIDTH - 4)),
+            *(
+                f"    {_quotable(line)}"
+                for line in arithmetic.table(tol, _CODE_WIDTH - 4, split=True)
+            ),
             "",
             *paragraph(*arithmetic.remarks(tol)),
             *paragraph(*_assumed(tol)),

@@ -1,5 +1,6 @@
 """What `locate` found, and its words."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -160,7 +161,7 @@ def _label(one: Compared) -> str:
 
 def _entries(some: list[Compared]) -> list[tuple[str, str]]:
     entries = [
-        (_label(x), f"{x.ratio:.3g} times the expected; " * (x.ratio >= 0) + x.cause)
+        (_label(x), f"{x.ratio:.3g} times the expected; " * (not math.isnan(x.ratio)) + x.cause)
         for x in some[:_LISTED]
     ]
     return entries + [("", f"{len(some) - _LISTED} more; see modules")] * (len(some) > _LISTED)

@@ -51,6 +51,7 @@ class Estimate:
     omits: str = "where in its binade each value lies"
 
     def add(self, name: str, formula: str, why: str) -> None:
+        formula = formula.replace(" / sqrt(1)", "")
         self.lines.append(Line(name, formula, self.value(formula), why))
 
     def value(self, formula: str) -> float:
