@@ -163,6 +163,13 @@ DESCRIBING = {"accum_dtype", "order", "split_k", "reduce_dtype", "partial_dtype"
 _KINDS = ("kernel", "exact", "rounded", "unquantized")
 
 
+def stated_platform(**arguments: Any) -> dict[str, Any]:
+    """Those of a call's platform arguments that are given, parsed."""
+    return {
+        name: PRODUCT_ARGUMENTS[name](x, name) for name, x in arguments.items() if x is not None
+    }
+
+
 def as_reference(value: Any, argument: str) -> str | Format | dict[str, Any]:
     if isinstance(value, Mapping):
         for name in value.keys() - PRODUCT_ARGUMENTS.keys():

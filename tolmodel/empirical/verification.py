@@ -20,7 +20,7 @@ from tolmodel.empirical.family import Callback, CannotRun, Family, Runner
 from tolmodel.empirical.trials import Plan, Tally, affordable, comparisons, plan
 from tolmodel.formats import Array, fp64
 from tolmodel.formats.arrays import library_of
-from tolmodel.report.faults import CAUGHT, any_of
+from tolmodel.report.faults import CAUGHT, any_of, chance_to_catch
 from tolmodel.report.tolerance import Tolerance
 from tolmodel.report.verification import DeviceResult, Verification
 from tolmodel.tracing.arrays import as_array, as_tensor
@@ -196,8 +196,7 @@ def _judge(
         sizes = plan(family, [faulty], references, _FAULT_SECONDS)
     except CannotRun:
         return None, "not run: it would take too long"
-    # The chance for one element at which a run catches the fault just often enough.
-    needed = -math.expm1(math.log1p(-CAUGHT) / family.outputs)
+    needed = chance_to_catch(family.outputs)
     whole = family.problem.has_tensors and sizes.elements == family.outputs
     tally = Tally(request.atol, request.rtol)
     for comparison in comparisons(family, [faulty], references, sizes, rng):

@@ -15,8 +15,7 @@ LIBRARIES = ("torch", "jax", "numpy", "triton")
 # The float32 products that run as TF32 on a GPU unless told otherwise. From torch's notes on CUDA
 # semantics, JAX's guide "Matmul precision", and the options of Triton's CUDA backend.
 _PRODUCTS = ("dot", "matmul", "conv", "attention")
-TF32_BY_DEFAULT = ("conv",)
-_TF32_BY_DEFAULT = {"torch": TF32_BY_DEFAULT, "jax": _PRODUCTS, "triton": _PRODUCTS}
+_TF32_BY_DEFAULT = {"torch": ("conv",), "jax": _PRODUCTS, "triton": _PRODUCTS}
 # Who leaves an fp8 unit's running sum narrow by default (tl.dot's max_num_imprecise_acc).
 FAST_ACCUM_BY_DEFAULT = ("triton",)
 # JAX scans runs of this length in sequence, and then their totals likewise. Its CPU result was

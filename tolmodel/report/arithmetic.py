@@ -6,7 +6,6 @@ from typing import Any
 
 from tolmodel import ops
 from tolmodel.errors import NoUsefulTolerance, usual_errstate
-from tolmodel.model.estimates.arithmetic import Line
 from tolmodel.report import code
 from tolmodel.report.layout import wrapped
 from tolmodel.report.solution import Solution
@@ -58,7 +57,7 @@ def remarks(tol: Solution) -> list[str]:
 
 def difference(tol: Solution) -> str:
     """One sentence on how the pair differs from the estimate, and why."""
-    values = {line.name: line.value for line in tol.estimate}
+    values = dict(zip(tol.keys(), tol._estimate.pair, strict=True))
     parts = []
     for name, ours in zip(tol.keys(), tol, strict=True):
         if ours > _ALIKE * values[name] or values[name] > _ALIKE * ours:
@@ -67,7 +66,7 @@ def difference(tol: Solution) -> str:
             parts.append(f"{name} is {times:.2g}x this" if near else f"{name} is {ours:.3g}")
     if not parts:
         return "The pair above, from a numerical solver, agrees with this within 10%"
-    ratio = _band(tol, values["atol"], values["rtol"]) / (_band(tol, *tol) or math.inf)
+    ratio = _band(tol, *tol._estimate.pair) / (_band(tol, *tol) or math.inf)
     moved = (tol.atol - values["atol"]) * (tol.rtol - values["rtol"]) < 0 and 1 / 2 < ratio < 2
     trade = ", and trades atol against rtol for the narrowest mean band" * moved
     return f"The solver's {' and '.join(parts)}: it also follows {tol._estimate.omits}{trade}"
@@ -77,7 +76,7 @@ def difference(tol: Solution) -> str:
 def effects(tol: Solution) -> list[tuple[dict[str, Any], float]]:
     """Other assumptions, and the factor by which each moves the estimate's band; largest first."""
     problem, op, found = tol.problem, ops.of(tol.problem), []
-    base = _estimated_band(tol, tol._estimate.lines)
+    base = _band(tol, *tol._estimate.pair)
     if not op.arguments or not base or tol.basis == "stated":
         return []
     for change in [
@@ -88,7 +87,7 @@ def effects(tol: Solution) -> list[tuple[dict[str, Any], float]]:
             other = op.estimate(ops.restate(problem, change))
         except (ValueError, TypeError, NoUsefulTolerance):  # It does not fit this description.
             continue
-        ratio = _estimated_band(tol, other.lines) / base if other else 1
+        ratio = _band(tol, *other.pair) / base if other else 1
         if ratio and not 1 / _ALIKE < ratio < _ALIKE:
             found.append((change, ratio))
     found.sort(key=lambda one: -abs(math.log(one[1])))
@@ -102,11 +101,6 @@ def effect(change: dict[str, Any], ratio: float) -> tuple[str, str]:
     shown = dict([next(iter(change.items()))])
     factor = float(f"{max(ratio, 1 / ratio):.2g}")
     return code.keywords(shown), f"{factor:,g}x {'wider' if ratio > 1 else 'narrower'}"
-
-
-def _estimated_band(tol: Solution, lines: list[Line]) -> float:
-    values = {line.name: line.value for line in lines}
-    return _band(tol, values["atol"], values["rtol"])
 
 
 def _band(tol: Solution, atol: float, rtol: float) -> float:

@@ -35,6 +35,11 @@ def any_of(chance: float, count: int) -> float:
     return -math.expm1(count * math.log1p(-chance)) + 0.0 if chance < 1 else float(count > 0)
 
 
+def chance_to_catch(count: int) -> float:
+    """The chance for one of `count` elements at which a run catches a fault just often enough."""
+    return -math.expm1(math.log1p(-CAUGHT) / count)
+
+
 @usual_errstate()
 def catch_rates(
     faults: Mapping[str, ErrorDistribution], numel: int, atol: float, rtol: float

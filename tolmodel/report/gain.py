@@ -14,7 +14,7 @@ from tolmodel.model.analysis import GAIN, Analysis, ErrorDistribution
 from tolmodel.model.errors.distributions import SampledErrors, ScenarioMixture
 from tolmodel.model.fit import compared_in, round_up
 from tolmodel.model.numerics import exceeded
-from tolmodel.report.faults import CAUGHT, any_of
+from tolmodel.report.faults import CAUGHT, any_of, chance_to_catch
 
 # A test that would miss this gain is weak, unless the gain is under so many ULPs of the output.
 PLAIN_GAIN, _SEVERAL_ULPS = 0.05, 3
@@ -97,7 +97,7 @@ def may_miss_plain_gain(problem: Problem, analysis: Analysis, atol: float, rtol:
     fmt = problem.dtype if op.returns_codes else problem.kernel.out_dtype
     if _SEVERAL_ULPS * fmt.eps > PLAIN_GAIN:
         return False
-    chance = -math.expm1(math.log1p(-CAUGHT) / numel)
+    chance = chance_to_catch(numel)
     size = errors.mean_magnitude * (1 - chance)
     if isinstance(errors, ScenarioMixture):
         size = exceeded(np.abs(errors.value), errors.weight, chance)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tolmodel.describe import values
-from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, as_reference
+from tolmodel.describe.kernel import PRODUCT_ARGUMENTS, as_reference, stated_platform
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
 from tolmodel.errors import ToleranceWarning, require_torch
 
@@ -69,16 +69,13 @@ def recommend_for(
         "reference": as_reference(reference, "reference"),
         "flake_rate": values.flake_rate(flake_rate),
     }
-    platform = {
-        "hardware": hardware,
-        "library": library,
-        "input_precision": input_precision,
-        "input_rounding": input_rounding,
-        "fast_accum": fast_accum,
-    }
-    for name, value in platform.items():
-        if value is not None or name == "hardware":
-            options[name] = PRODUCT_ARGUMENTS[name](value, name)
+    options["hardware"] = PRODUCT_ARGUMENTS["hardware"](hardware, "hardware")
+    options |= stated_platform(
+        library=library,
+        input_precision=input_precision,
+        input_rounding=input_rounding,
+        fast_accum=fast_accum,
+    )
     if isinstance(options["reference"], dict) or options["reference"] == "unquantized":
         raise ValueError(
             f"reference must be 'kernel', 'exact', 'rounded' or a dtype here; got {reference!r:.60}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from tolmodel.checks.kernels.report import Checked
 from tolmodel.describe import values
-from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
+from tolmodel.describe.kernel import stated_platform
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
 from tolmodel.errors import ToleranceWarning, require_torch
 
@@ -66,16 +66,13 @@ def check(
             )
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of keyword arguments; got {kwargs!r:.60}")
-    stated = {
-        "library": library,
-        "hardware": hardware,
-        "input_precision": input_precision,
-        "input_rounding": input_rounding,
-        "fast_accum": fast_accum,
-    }
-    platform = {
-        name: PRODUCT_ARGUMENTS[name](x, name) for name, x in stated.items() if x is not None
-    }
+    platform = stated_platform(
+        library=library,
+        hardware=hardware,
+        input_precision=input_precision,
+        input_rounding=input_rounding,
+        fast_accum=fast_accum,
+    )
     gradients = values.flag(gradients, "gradients") or grad_outputs is not None
     fused, flake_rate = values.flag(fused, "fused"), values.flake_rate(flake_rate)
     require_torch("check, even on a JAX function,")

@@ -9,7 +9,7 @@ import numpy as np
 from tolmodel.checks.models.located import Located as Located
 from tolmodel.checks.models.located import title
 from tolmodel.describe import values
-from tolmodel.describe.kernel import PRODUCT_ARGUMENTS
+from tolmodel.describe.kernel import stated_platform
 from tolmodel.describe.problem import DEFAULT_FLAKE_RATE
 from tolmodel.errors import ToleranceWarning, require_torch
 
@@ -66,14 +66,13 @@ def locate(
         isinstance(name, str) for name in (*names, *names.values())
     ):
         raise TypeError(f"names must map the candidate's names to the model's; got {names!r:.60}")
-    stated = {
-        "hardware": hardware,
-        "library": library,
-        "input_precision": input_precision,
-        "input_rounding": input_rounding,
-        "fast_accum": fast_accum,
-    }
-    platform = {key: PRODUCT_ARGUMENTS[key](x, key) for key, x in stated.items() if x is not None}
+    platform = stated_platform(
+        hardware=hardware,
+        library=library,
+        input_precision=input_precision,
+        input_rounding=input_rounding,
+        fast_accum=fast_accum,
+    )
     rate, arguments = values.flake_rate(flake_rate), Arguments(args, _keywords(kwargs))
     with np.errstate(all="ignore"):
         found = search(candidate, model, arguments, names, mask, rate, platform)

@@ -63,6 +63,10 @@ class Estimate:
         formulas = " ".join(line.formula for line in self.lines)
         return [meaning for part, meaning in _LEGEND.items() if part in formulas]
 
+    @property
+    def pair(self) -> tuple[float, float]:
+        return self.value("atol"), self.value("rtol")
+
     def add_z(self, problem: Problem, most: str = "") -> None:
         """P(|error| > z deviations) <= exp(-z^2 / 2) for a normal error, on each element."""
         z = f"sqrt(2 * log({max(problem.numel, 1)} / {problem.flake_rate:g}))"
@@ -98,14 +102,20 @@ def half_ulp(fmt: Format) -> str:
 
 def code_step(fmt: Scaled, source: Input, count: float) -> str:
     """The step between the smallest codes, where the largest of `count` values sets the scale."""
-    mean, root = moments(source)
-    largest = abs(mean) + math.sqrt(max(root**2 - mean**2, 0) * 2 * math.log(max(count, 1)))
-    if not isinstance(source, Given):
+    if isinstance(source, Given):
+        reach = math.sqrt(2 * math.log(max(count, 1)))
+        largest = abs(moments(source)[0]) + deviation_of(source) * reach
+    else:
         ends = source.at_score(np.array([1, -1]) * ndtri(0.25 / max(count, 1)))
         largest = float(np.abs(ends).max())
     # A scale that is a power of two may leave half of the codes' range unused.
     steps = fmt.element.max / fmt.element.smallest_subnormal / (1 + fmt.is_mx)
     return f"{number(largest)} / {number(steps)}"
+
+
+def deviation_of(source: Input) -> float:
+    mean, root = moments(source)
+    return math.sqrt(max(root**2 - mean**2, 0))
 
 
 def moments(source: Input) -> tuple[float, float]:

@@ -4,7 +4,14 @@ import math
 from collections.abc import Sequence
 
 from tolmodel.describe.problem import Problem
-from tolmodel.model.estimates.arithmetic import RMS, Estimate, half_ulp, moments, number
+from tolmodel.model.estimates.arithmetic import (
+    RMS,
+    Estimate,
+    deviation_of,
+    half_ulp,
+    moments,
+    number,
+)
 from tolmodel.model.estimates.sums import Terms, of_side, write
 from tolmodel.model.layers.outputs import runs
 from tolmodel.model.layers.roundings import Run
@@ -18,11 +25,6 @@ def _sides(problem: Problem) -> list[Run]:
     """The kernel, and a reference that rounds as coarsely."""
     actual, other = runs(problem)
     return [actual, *[x for x in [other] if x and x.accum.precision <= actual.accum.precision]]
-
-
-def _deviation(problem: Problem, operand: int = 0) -> float:
-    mean, root = moments(problem.inputs[operand])
-    return math.sqrt(max(root**2 - mean**2, 0))
 
 
 def _row_sum(sheet: Estimate, problem: Problem, n: int, spread: float) -> str:
@@ -62,7 +64,7 @@ def _cast_inputs(sheet: Estimate, run: Run, size: str) -> list[str]:
 def of_softmax(problem: Problem, *, logarithm: bool, one_result: bool) -> Estimate:
     """The relative error of a softmax is the absolute error of its logarithm."""
     sheet, sides, n = Estimate(omits=_OMITS), _sides(problem), problem["n"]
-    run, spread = sides[0], _deviation(problem)
+    run, spread = sides[0], deviation_of(problem.inputs[0])
     sheet.add_z(problem)
     parts = [_row_sum(sheet, problem, n, math.sqrt(math.expm1(min(spread, 9) ** 2)))]
     sheet.omits = _OMITS
@@ -91,7 +93,7 @@ def of_softmax(problem: Problem, *, logarithm: bool, one_result: bool) -> Estima
 def of_norm(problem: Problem, *, centred: bool) -> Estimate:
     """The root halves the sum's relative error. The mean's error stays where a result is small."""
     sheet, sides, n = Estimate(), _sides(problem), problem["n"]
-    run, (mean, _), spread = sides[0], moments(problem.inputs[0]), _deviation(problem)
+    run, (mean, _), spread = sides[0], moments(problem.inputs[0]), deviation_of(problem.inputs[0])
     u, both = half_ulp(run.accum), " * sqrt(2)" * (len(sides) > 1)
     sheet.add_z(problem)
     total, sheet.omits = _row_sum(sheet, problem, n, math.sqrt(2)), _OMITS

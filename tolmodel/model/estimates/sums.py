@@ -65,9 +65,7 @@ class Terms:
     rate: float
 
 
-def of_sum(
-    problem: Problem, sides: Sequence[Side], n: int, more: Sequence[Source] = ()
-) -> Estimate:
+def of_sum(problem: Problem, sides: Sequence[Side], n: int, more: Sequence[Source]) -> Estimate:
     """For independent terms. A result is near zero unless its mean is z deviations from there."""
     sheet, divisor = Estimate(), sides[0].divisor
     sheet.add_z(problem)
