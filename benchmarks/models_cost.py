@@ -38,6 +38,8 @@ def main():
     inputs, keywords = {"input_ids": ids[:, : options.tokens]}, {}
     if options.gradients:
         inputs["labels"], keywords["gradients"] = inputs["input_ids"], True
+    warm = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.GELU()).bfloat16()
+    tolmodel.locate(warm, warm, torch.randn(32, 32).bfloat16())  # Imports are not counted.
     start = time.process_time()
     found = tolmodel.locate(candidate, model, kwargs=inputs, **keywords)
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -252,8 +252,7 @@ TARGETS = [
         edit("the last partial block of rows is dropped", "fla.modules.norm.l2norm:l2norm_fwd",
              "triton.cdiv(T, meta['BT'])", "max(T // meta['BT'], 1)"),
         edit("the kernel for long rows has no eps", f"{L2}_row", " + eps", ""),
-        edit("the input is not made contiguous", "fla.modules.norm.l2norm:l2norm_fwd",
-             ".contiguous()", ""),
+        misread("the input is not made contiguous", 0, as_contiguous),
     ]),
     Target("attention", attn.parallel_attn, in_float32(causal_attention), attention_inputs, [
         edit("the output is not rescaled", FLASH, "b_o * b_r[:, None]", "b_o"),

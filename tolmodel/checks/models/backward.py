@@ -17,8 +17,9 @@ from tolmodel.checks.models import layouts, taps, verdicts
 from tolmodel.checks.models.frames import Frame, equal
 from tolmodel.checks.models.located import Compared, title
 from tolmodel.checks.models.outputs import is_dense, tensors_of
-from tolmodel.checks.models.replay import Replay, Simulated
+from tolmodel.checks.models.replay import Replay
 from tolmodel.checks.models.routes import CallKey
+from tolmodel.checks.models.simulation import Simulated
 from tolmodel.model.allowances import AVERAGES_MARGIN
 from tolmodel.tracing.record.isolation import aside
 
@@ -138,20 +139,20 @@ class Backward:
                 return None
             if frame.parent.accepted or self.replay.marks(gradient, "unknown"):
                 return self._planted(actual, gradient, None)
-            one, real = self.replay.simulated(gradient), frame.padding.real(actual.shape)
+            one, real = self.replay.simulation(gradient), frame.padding.real(actual.shape)
             found, owner = verdicts.verdict(actual, one, real, self.rate)[0], _key(frame.parent)
             if found is None or found.verdict == "unclear":
                 return None
             if found.verdict == "noise":
                 self._note(owner, found)
                 return self._planted(
-                    frame.padding.without_garbage(actual, one.eager), gradient, one.exact
+                    frame.padding.without_garbage(actual, one.eager), gradient, one.latest.exact
                 )
             if frame.unordered:  # Equal rows may have changed places.
                 frame.calls = []
                 return None
             self._arrived.append(
-                _Arrived(owner, frame.name, found, verdicts.is_near(actual, one, real))
+                _Arrived(owner, frame.name, found, verdicts.is_near(actual, one.latest.exact, real))
             )
             if frame.accepted and self._arrived[-1].near:
                 self._blame(self._arrived[-1])
@@ -219,12 +220,12 @@ class Backward:
         if earlier is not None and equal(self.replay.current(gradient), actual):
             self._note(key, Compared("", 0.0, "noise", math.inf))
             return None
-        one = self.replay.simulated(gradient, rounded=True)
+        one = self.replay.simulation(gradient, rounded=True)
         if (found := verdicts.verdict(actual, one, real, self.rate)[0]) is None:
             return None
         if found.verdict != "noise" and not sure:
             return None
-        if found.verdict == "unclear" and found.used <= 1 and _vanishes(one):
+        if found.verdict == "unclear" and found.used <= 1 and _vanishes(one.latest):
             found = Compared("", found.ratio, "noise", math.inf, used=found.used)
         if marks := self.replay.marks(gradient, _WRONG):
             wrong = self._arrived[min(map(int, marks))]
@@ -233,14 +234,14 @@ class Backward:
                 if wrong.owner != key:
                     cause = f"it is given a wrong gradient, through {title(wrong.owner[0])}"
                     self._note(key, replace(found, verdict="unclear", cause=cause))
-                return one.exact
+                return one.latest.exact
         self._note(
             key,
             replace(
                 found, cause=found.cause and f"{found.cause}; that is in the gradient of {what}"
             ),
         )
-        return one.exact
+        return one.latest.exact
 
     def _blame(self, wrong: _Arrived) -> None:
         cause = f"{wrong.found.cause}; that is in the gradient that it gives {wrong.receiver}"

@@ -15,7 +15,7 @@ from torch import Tensor
 from tolmodel.checks.models.steps import RUNS
 from tolmodel.judge import quantiles
 from tolmodel.tracing.graph import defaults, leaves
-from tolmodel.tracing.record.guard import Guard
+from tolmodel.tracing.record.guard import Guard, as_given, quickly
 
 aten = torch.ops.aten
 # The kind of mark on what depends on a choice. Its label is the choice's number.
@@ -151,7 +151,7 @@ class Choosing(Guard):
         self._choices = choices
 
     def execute(self, op: Any, given: dict[str, Any], own: dict[str, Any]) -> Any:
-        result = super().execute(op, given, own)
+        result = as_given(quickly(op, own), given, own)
         if not self._choices.applies(op, given):
             return result
         return self._choices.result(op, own, result, self._choices.made(op, own, result, None))

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from tolmodel.checks.models.end_to_end import Changed, EndToEnd
 from tolmodel.checks.models.layouts import Padding, by_name
 from tolmodel.checks.models.outputs import is_dense, replaced, tensors_of
-from tolmodel.checks.models.replay import Replay, Simulated
-from tolmodel.checks.models.steps import RUNS
+from tolmodel.checks.models.replay import Replay
+from tolmodel.checks.models.simulation import Simulated, Simulation
 from tolmodel.judge import quantiles
 from tolmodel.model.errors.squares import most_squares
 from tolmodel.model.fit import round_up
@@ -22,6 +22,12 @@ from tolmodel.tracing.record.isolation import Arguments
 
 # So many logits of each run are read at once.
 _PIECE = 2**17
+# A few runs settle a result that lies where they do, and more are made for any other.
+_FIRST_RUNS, _MORE_RUNS = 4, 12
+# These only choose between the two, and fail nothing. Correct runs have up to 1.1 times the
+# expected divergence, and no limit from more runs is under 6 deviations. A limit that is over 3
+# times the expected divergence comes of errors that positions share, which few runs tell poorly.
+_USUAL_KL, _USUAL, _LOOSE = 1.25, 6, 3
 # The label that transformers and `cross_entropy` leave out.
 _IGNORED = -100
 Loss = Callable[[Tensor], float]
@@ -36,7 +42,7 @@ class Logits:
     arguments: Arguments
     padding: Padding
     loss: Callable[[Any], Any] | None
-    _seen: tuple[Any, str, Tensor, Callable[[int], Simulated]] | None = None
+    _seen: tuple[Any, str, Tensor, Simulation] | None = None
 
     def see(self, output: Any, matched: Mapping[str, Tensor]) -> None:
         if (path := self._path(own := tensors_of(output))) is None or own[path].itemsize > 4:
@@ -45,19 +51,22 @@ class Logits:
         if path in matched or self.replay.is_planted(own[path]):
             actual = matched.get(path, self.replay.current(own[path]))
             plain = replaced(output, {key: x.detach() for key, x in own.items() if is_dense(x)})
-            self._seen = plain, path, actual, self.replay.deferred(own[path], through=True)
+            self._seen = plain, path, actual, self.replay.simulation(own[path], through=True)
 
     def figures(self, rate: float) -> EndToEnd | None:
         if self._seen is None:
             return None
-        output, path, actual, simulate = self._seen
-        one = simulate(RUNS)
+        output, path, actual, simulation = self._seen
         real = self.padding.real(actual.shape)
         rows = torch.ones(actual.shape[:-1], dtype=torch.bool, device="cpu")
         rows = rows if real is None or real.shape[-1] > 1 else rows & real[..., 0]
-        actual = actual.to(one.exact.device)
-        losses = self._losses(output, path, actual, one, rows)
-        return _judged(actual, one, rows, losses, rate, self.replay.unfollowed)
+        actual = actual.to(simulation.eager.device)
+
+        def judged(runs: int) -> EndToEnd:
+            losses = self._losses(output, path, actual, one := simulation.at_least(runs), rows)
+            return _judged(actual, one, rows, losses, rate, self.replay.unfollowed)
+
+        return first if _is_settled(first := judged(_FIRST_RUNS)) else judged(_MORE_RUNS)
 
     def _path(self, own: Mapping[str, Any]) -> str | None:
         """An output of that name, or else one that scores each token of an embedding."""
@@ -75,7 +84,7 @@ class Logits:
     ) -> list[float]:
         """The candidate's, the true one, and that of each run. Nothing where there is no loss."""
         if (own := self.loss) is not None:
-            dtype = torch.promote_types(one.eager.dtype, torch.float32)
+            dtype = torch.promote_types(actual.dtype, torch.float32)
 
             def loss(x: Tensor) -> float:
                 return float(
@@ -117,6 +126,15 @@ class Logits:
         if len(ways) > 1 and scalars:
             return min(ways, key=lambda x: abs(_cross_entropy(exact, x) - float(scalars[0])))
         return next(iter(ways), None)
+
+
+def _is_settled(found: EndToEnd) -> bool:
+    """Whether more runs, with their narrower limits, would say nothing new."""
+    distances = [x.deviations for x in found.changed]
+    if found.loss_difference and found.loss_deviation:
+        distances.append(abs(found.loss_difference) / found.loss_deviation)
+    usual = found.kl <= _USUAL_KL * found.expected_kl and max(distances, default=0) <= _USUAL
+    return found.verdict == "noise" and usual and found.max_kl <= _LOOSE * found.expected_kl
 
 
 def _each(loss: Loss, actual: Tensor, one: Simulated) -> list[float]:

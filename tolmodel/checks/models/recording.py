@@ -252,7 +252,7 @@ def _as_shard_of(whole: Any, output: Any) -> Any:
     )
 
 
-class _WithHooks(TorchFunctionMode):
+class PassingOn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {})
 
@@ -277,7 +277,7 @@ def _compiling_afresh(module: Any) -> Iterator[None]:
     config = sys.modules["torch._dynamo"].config
     # Past its limit of graphs for one function, it would run the candidate eagerly.
     limits = {"cache_size_limit": 2**20, "accumulated_cache_size_limit": 2**20}
-    with config.patch(skip_nnmodule_hook_guards=False, **limits), _WithHooks():
+    with config.patch(skip_nnmodule_hook_guards=False, **limits), PassingOn():
         yield
 
 

@@ -13,8 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
+from tolmodel.checks.models.choices import Choices, Choosing
 from tolmodel.checks.models.outputs import device_of, dtype_of, is_quantized, tensors_of
-from tolmodel.checks.models.recording import Recording, hookable, outputs_in, plain_name, untouched
+from tolmodel.checks.models.recording import (
+    PassingOn,
+    Recording,
+    hookable,
+    outputs_in,
+    plain_name,
+    untouched,
+)
 from tolmodel.tracing.record.isolation import Arguments, alias, eagerly
 
 # Under autocast, norms and residual sums stay wide: a fifth of a transformer's outputs. A model
@@ -98,7 +106,9 @@ class Reference:
         def note(name: str, module: Any, args: Any, output: Any) -> None:
             found.setdefault(name, []).append(len(tensors_of(output)))
 
-        self.run(arguments, after=note)
+        # Under a function mode, as in the walk, torch's transformer layers call their modules.
+        with PassingOn():
+            self.run(arguments, after=note, within=Choosing(Choices({}, 0)))
         return found
 
     def run(

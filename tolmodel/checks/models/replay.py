@@ -4,9 +4,9 @@ This and `steps` are all that `locate` knows of the tracer.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from tolmodel.checks.models.choices import CHOICE, Choices
-from tolmodel.checks.models.steps import RUNS, Graph, Op, Plant, Step
+from tolmodel.checks.models.simulation import Simulated, Simulation
+from tolmodel.checks.models.steps import Graph, Op, Plant, Step
 from tolmodel.errors import UnknownOp
 from tolmodel.formats import Format, as_format, bf16, fp16, fp32, fp64
 from tolmodel.tracing.arrays import host
@@ -40,39 +41,6 @@ _SMALLEST, _LARGEST = 2.0**-24, 2.0**48
 _LARGE, _ROOMS = 2**22, 2**24
 # Looking for freed storages takes as long as recording an op, so it is done this seldom.
 _SWEEP = 32
-
-
-@dataclass(frozen=True)
-class Simulated:
-    """A tensor of the model: as eager torch has it, exactly, and the errors of each noisy run.
-
-    The rest says what lies between it and the recorded tensors that it was computed from.
-    """
-
-    eager: Tensor
-    exact: Tensor
-    errors: Tensor
-    format: Format
-    # The coarsest unit roundoff on the way.
-    unit: float
-    # Ops that decide on rounded values, and ops that draw random values.
-    decisions: tuple[str, ...] = ()
-    random: tuple[str, ...] = ()
-    # As in the judge's `Facts`.
-    terms: int = 0
-    float32_product: bool = False
-    # Whether the errors hold the last rounding. Those of a lone product of exact inputs do not.
-    rounded: bool = True
-    # The same from this many runs.
-    again: Callable[[int], "Simulated"] | None = None
-
-    def with_rounded(self, sizes: Tensor) -> "Simulated":
-        """The same, if values of these sizes were also rounded and then added into it."""
-        sizes, noise, errors = sizes.to(self.exact), Noise(0), self.errors.clone()
-        for x in errors:
-            noise.round(rounded := sizes.clone(), self.format)
-            x += rounded.sub_(sizes)
-        return replace(self, errors=errors, again=None)
 
 
 class _Recorder(Recorder):
@@ -104,7 +72,7 @@ class _Recorder(Recorder):
         replay = self._replay
         if replay.choices.applies(op, given):
             with aside():
-                scores = replay.deferred(given["self"])
+                scores = replay.simulation(given["self"], rounded=True).run
                 indices = replay.choices.made(op, given, result, scores)
             with self:
                 result = replay.choices.result(op, given, result, indices)
@@ -172,14 +140,11 @@ class Replay:
         self._recorder.view(tensor)
         return tensor
 
-    def simulated(self, tensor: Tensor, *, rounded: bool = False) -> Simulated:
-        """With `rounded`, the errors hold the last rounding whatever the op."""
-        return self.deferred(tensor, rounded=rounded)(RUNS)
-
-    def deferred(
-        self, tensor: Tensor, *, rounded: bool = True, through: bool = False
-    ) -> Callable[[int], Simulated]:
-        """Simulates its present values later, in so many runs. See `Graph` for `through`."""
+    def simulation(
+        self, tensor: Tensor, *, rounded: bool = False, through: bool = False
+    ) -> Simulation:
+        """Of its present values. With `rounded`, the errors hold the last rounding whatever the op.
+        See `Graph` for `through`."""
         view, fmt = self._recorder.view(tensor), as_format(tensor.dtype)
         history, step = view.store.history, self._last.get(view.store)
         node = step.node if isinstance(step, Op) else None
@@ -204,9 +169,9 @@ class Replay:
             errors = exact.new_empty((runs, *exact.shape), dtype=short if fmt != fp64 else None)
             for error in errors:
                 torch.sub(next(each), exact, out=error).nan_to_num_(0, 0, 0)
-            return Simulated(eager.to(exact.device), exact, errors, fmt, unit, **facts)
+            return Simulated(exact, errors, fmt, unit, **facts)
 
-        return partial(_repeatable, simulate)
+        return Simulation(eager.to(host(eager.device)), simulate)
 
     def is_rounded(self, tensor: Tensor) -> bool:
         """Whether a rounding or a random draw could change these integers."""
@@ -358,10 +323,6 @@ class Replay:
         if copies and not any(view.store in self._last for view in node.reads):
             return True
         return not any(view and view.format for view in node.results)
-
-
-def _repeatable(simulate: Callable[[int], Simulated], runs: int) -> Simulated:
-    return replace(simulate(runs), again=simulate)
 
 
 def _rounded_once(eager: Tensor, fmt: Format, runs: int) -> Iterator[Tensor]:

@@ -158,8 +158,8 @@ class Graph:
 
         With `through` nothing is planted, so errors pile up. `early` skips the last rounding.
         """
-        usual = runs == RUNS and not through
-        order, known = self._needed(target, through, usual)
+        usual = runs <= RUNS and not through
+        order, known = self._needed(target, through, runs if usual else None)
         size = max((step.size for step in order), default=1)
         together = min(max(_TOGETHER // max(size, 1), 1), RUNS + 1)
         last = {source: step for step in order for source in step.needs(through).values()}
@@ -177,27 +177,29 @@ class Graph:
                         held.pop(source, None)
                 if group.stop > runs:
                     step.forget()
-                if usual and together > RUNS:
+                if usual and together > runs:
                     self._keep(step, held[step])
             for flat in held.pop(target)[UNROUNDED if early else view.store]:
                 yield Run(work=flat.dtype).read(view, flat)
 
     def _needed(
-        self, target: Step, through: bool, usual: bool
+        self, target: Step, through: bool, runs: int | None
     ) -> tuple[list[Step], dict[Step, Values]]:
+        """The steps to replay, and those whose results are kept for at least so many runs."""
         found, known, waiting = set(), {}, [target]
         while waiting:
-            if usual and (step := waiting[-1]) in self._kept:
-                known[waiting.pop()] = self._kept[step]
+            kept = self._kept.get(step := waiting.pop())
+            if runs and kept and all(len(x) > runs for x in kept.values()):
+                known[step] = kept
                 self._kept.move_to_end(step)
-            elif (step := waiting.pop()) not in found:
+            elif step not in found:
                 found.add(step)
                 waiting += step.needs(through).values()
         return sorted(found, key=lambda step: step.number), known
 
     def _keep(self, step: Step, values: Values) -> None:
+        self._bytes += _nbytes(values) - _nbytes(self._kept.pop(step, {}))
         self._kept[step] = values
-        self._bytes += _nbytes(values)
         while self._bytes > _KEPT_BYTES:
             self._bytes -= _nbytes(self._kept.popitem(last=False)[1])
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tolmodel.checks.models.comparison import GROSS, Comparison, compare
 from tolmodel.checks.models.located import Compared, listed
-from tolmodel.checks.models.replay import Simulated
+from tolmodel.checks.models.simulation import Simulation
 from tolmodel.judge.outcome import SEVERITY
 
 # Decisions near their thresholds flip in few rows: in 16 bits, in a few percent.
@@ -24,14 +24,14 @@ _NEAR = 0.25
 
 def verdict(
     actual: Tensor,
-    one: Simulated,
+    simulation: Simulation,
     real: Tensor | None,
     rate: float,
     given: Tensor | None = None,
     ranks: int = 1,
 ) -> tuple[Compared | None, Tensor]:
     """None if nothing is left to compare; and the rows that fail. `given` is the module's input."""
-    found = compare(actual.to(one.exact.device), one, real, rate, ranks)
+    found = compare(actual.to(simulation.eager.device), simulation, real, rate, ranks)
     outcome, failed = found.outcome, found.failed_rows
     if not (found.compared or found.broken):
         return None, failed
@@ -42,10 +42,10 @@ def verdict(
             cause = "rounding alone may change it so much that a gross fault would pass"
             return replace(row, verdict="unclear", cause=cause), failed
         return row, failed
-    if excuse := "" if found.broken else _excuse(found, one, real, rate):
+    if excuse := "" if found.broken else _excuse(found, simulation, real, rate):
         return replace(row, verdict="unclear", cause=excuse), failed
-    given = None if given is None else given.to(one.exact.device)
-    return replace(row, verdict="suspect", cause=found.cause(one, given)), failed
+    given = None if given is None else given.to(simulation.eager.device)
+    return replace(row, verdict="suspect", cause=found.cause(simulation.latest, given)), failed
 
 
 def of_integers(wrong: Tensor, rounded: bool) -> Compared:
@@ -59,11 +59,11 @@ def of_integers(wrong: Tensor, rounded: bool) -> Compared:
     return Compared("", math.inf, "suspect", math.inf, used=math.inf, cause=cause)
 
 
-def is_near(actual: Tensor, one: Simulated, real: Tensor | None) -> bool:
+def is_near(actual: Tensor, exact: Tensor, real: Tensor | None) -> bool:
     """Whether the candidate's tensor is meant as the same quantity as the model's."""
-    error = (actual.to(one.exact) - one.exact).nan_to_num_(0, 0, 0)
+    error = (actual.to(exact) - exact).nan_to_num_(0, 0, 0)
     error = error if real is None else error * real.to(error.device)
-    return bool(error.norm() < _NEAR * one.exact.nan_to_num(0, 0, 0).norm())
+    return bool(error.norm() < _NEAR * exact.nan_to_num(0, 0, 0).norm())
 
 
 def worst(found: list[Compared]) -> Compared:
@@ -72,9 +72,9 @@ def worst(found: list[Compared]) -> Compared:
     return replace(max(found, key=lambda x: (SEVERITY[x.verdict], x.used)), smallest_gain=gain)
 
 
-def _excuse(found: Comparison, one: Simulated, real: Tensor | None, rate: float) -> str:
+def _excuse(found: Comparison, simulation: Simulation, real: Tensor | None, rate: float) -> str:
     """Why a failed test does not show a fault."""
-    if one.random:
+    if (one := simulation.latest).random:
         return f"it depends on the random draws of {listed(list(one.random))}; call eval()"
     # The largest of a window is the same whichever of two equal ones is taken.
     deciding = [op for op in one.decisions if "pool" not in op]
@@ -85,12 +85,15 @@ def _excuse(found: Comparison, one: Simulated, real: Tensor | None, rate: float)
             torch.linalg.vector_norm(x.nan_to_num(0, 0, 0), dim=-1).max()
             for x in (found.actual.to(found.truth) - found.truth, found.truth)
         )
-        if errors <= _EXCHANGED * sizes and compare(found.actual, one, others, rate).outcome.passed:
+        if (
+            errors <= _EXCHANGED * sizes
+            and compare(found.actual, simulation, others, rate).outcome.passed
+        ):
             return (
                 f"{share:.1%} of its rows are off, as where a rounding flips a decision of "
                 f"{listed(deciding)}"
             )
-    eager = compare(one.eager.double(), one, real, rate)
+    eager = compare(simulation.eager.double(), simulation, real, rate)
     if not (eager.outcome.passed or eager.broken) and found.ratio <= _AS_EAGER * eager.ratio:
         return "the model itself errs as much in eager torch, which is more than was simulated"
     return ""

@@ -19,8 +19,9 @@ from tolmodel.checks.models.layouts import Padding
 from tolmodel.checks.models.located import Compared, listed, title
 from tolmodel.checks.models.outputs import first_input, is_dense, replaced, tensors_of
 from tolmodel.checks.models.recording import Call, Recording
-from tolmodel.checks.models.replay import ORDER, WRONG, Replay, Simulated
+from tolmodel.checks.models.replay import ORDER, WRONG, Replay
 from tolmodel.checks.models.routes import CallKey, Doubt
+from tolmodel.checks.models.simulation import Simulation
 from tolmodel.model.allowances import AVERAGES_MARGIN
 from tolmodel.tracing.record.isolation import aside
 
@@ -167,11 +168,11 @@ class Walk:
                 )
             else:
                 ranks = max(call.ranks for call in frame.calls)
-                one = self._simulated(frame, actual, tensor, ranks)
+                one = self._simulation(frame, actual, tensor, ranks)
                 row, failed[path] = verdicts.verdict(
                     actual, one, real, self.rate, frame.input, ranks
                 )
-                exact = one.exact
+                exact = one.latest.exact
                 del one
                 if row and row.verdict != "noise" and not frame.is_sure:
                     self._drop(frame)
@@ -285,7 +286,7 @@ class Walk:
             return None
         if self.replay.marks(tensor, WRONG, "unknown") or (actual is None and tensor.ndim != 2):
             return None
-        one = self.replay.simulated(tensor)
+        one = self.replay.simulation(tensor)
         found = None if actual is None else verdicts.verdict(actual, one, real, self.rate)[0]
         searched = tensor.ndim == 2 and (frame.unordered or len(tensor) <= _MOST_ROWS)
         if (found is None or found.verdict == "suspect") and searched:
@@ -304,15 +305,15 @@ class Walk:
         frame.agrees = found.verdict == "noise"
         if frame.agrees:
             frame.parent.passed_on += [found] * (not repeats)
-            return None if repeats and not frame.computed else (actual, one.exact)
+            return None if repeats and not frame.computed else (actual, one.latest.exact)
         skipped = next((x for x in self._lacking if equal(x.input, actual)), None)
         self.replay.mark(tensor, WRONG, str(len(self._wrong_inputs)))
-        near = verdicts.is_near(actual, one, real)
+        near = verdicts.is_near(actual, one.latest.exact, real)
         self._wrong_inputs.append(_WrongInput(frame.parent, skipped, frame.name, found, near))
         return None
 
-    def _simulated(self, frame: Frame, actual: Tensor, tensor: Tensor, ranks: int) -> Simulated:
-        one = self.replay.simulated(tensor, rounded=ranks > 1)
+    def _simulation(self, frame: Frame, actual: Tensor, tensor: Tensor, ranks: int) -> Simulation:
+        one = self.replay.simulation(tensor, rounded=ranks > 1)
         parts = [call.partials for call in frame.calls if call.partials is not None]
         sizes = layouts.fitted(parts, actual, None) if parts else None
         return one if sizes is None else one.with_rounded(sizes)

@@ -10,7 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from tolmodel.tracing.graph import leaves, mapped
+from tolmodel.tracing.graph import defaults, leaves, mapped
+from tolmodel.tracing.record import settings
 from tolmodel.tracing.record.copies import laid_out_as
 from tolmodel.tracing.record.copies import storage_of as storage_of
 from tolmodel.tracing.record.isolation import eagerly
@@ -19,6 +20,10 @@ from tolmodel.tracing.record.usage import Usage
 
 LAZY = "fn has a lazy module with no parameters yet; call it once first"
 _OF_SIZES = ("aten::_has_same_storage_numel", "aten::is_same_size")
+aten = torch.ops.aten
+_PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
+# So many 16-bit multiplications take a CPU with no unit for them about a millisecond.
+_SLOW = 2**22
 
 
 class Guard(TorchDispatchMode):
@@ -129,6 +134,18 @@ class Guard(TorchDispatchMode):
         if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._seen:
             self._seen.add(id(tensor))
             self._undo.callback(setattr, tensor, "grad", tensor.grad)
+
+
+def quickly(op: Any, own: dict[str, Any]) -> Any:
+    """On a CPU with no 16-bit matrix unit, torch's 16-bit product takes 10 to 100 times as long as
+    its float32 one. It adds in float32 too, so a large one is done there and rounded once."""
+    if op in _PRODUCTS and not settings.operand_format("matmul", "cpu"):
+        tensors = {name: own[name] for name in defaults(op) if isinstance(own.get(name), Tensor)}
+        *_, left, right = tensors.values()
+        narrow = {x.dtype for x in tensors.values()} in ({torch.bfloat16}, {torch.float16})
+        if narrow and left.is_cpu and right.ndim > 1 and left.numel() * right.shape[-1] > _SLOW:
+            return op(**own | {name: x.float() for name, x in tensors.items()}).to(left.dtype)
+    return op(**own)
 
 
 def check_dense(tensor: Tensor) -> None:

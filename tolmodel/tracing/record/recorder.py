@@ -38,7 +38,7 @@ from tolmodel.tracing.graph import (
 )
 from tolmodel.tracing.record import settings, whole_numbers
 from tolmodel.tracing.record.copies import is_plain, storage_of, whole
-from tolmodel.tracing.record.guard import Guard, as_given, check_dense
+from tolmodel.tracing.record.guard import Guard, as_given, check_dense, quickly
 from tolmodel.tracing.record.isolation import aside
 from tolmodel.tracing.record.schemas import is_empty, reads_values, tensors_in, written_by
 from tolmodel.tracing.rules import approximations, device_ops, table
@@ -52,12 +52,8 @@ from tolmodel.tracing.rules.latitude import (
     store_flow,
     widen,
 )
-from tolmodel.tracing.rules.products import MATRIX_PRODUCTS
 
 aten = torch.ops.aten
-_PRODUCTS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
-# So many multiplications take such a CPU about a tenth of a second.
-_SLOW = 2**25
 UNFOLLOWED = (
     "Roundings made there cannot be followed. Write that step in torch on the calling thread, pass "
     "its result as an argument, or read single numbers with item()."
@@ -167,7 +163,7 @@ class Recorder(Guard):
             return self._decompose(op, rule, given, own)
         for tensor in tensors_in(given):
             self.view(tensor)
-        result = as_given(_executed(op, own), given, own)
+        result = as_given(quickly(op, own), given, own)
         blank = is_empty(op) or table.name_of(op) in _ZEROS
         if blank and is_plain(result) and not op._schema.is_mutable:
             # The replays take unwritten memory for zeros too.
@@ -351,18 +347,6 @@ class Recorder(Guard):
                 history += History(jumps=frozenset([(node.label, rule.ambiguous[0])]))
                 history = replace(history, is_factor=True)
             view.store.history = history
-
-
-def _executed(op: Any, own: dict[str, Any]) -> Any:
-    """On a CPU with no 16-bit matrix unit, torch's 16-bit product takes a hundred times as long as
-    its float32 one. It adds in float32 too, so a large one is done there and rounded once."""
-    if op in _PRODUCTS and not settings.operand_format("matmul", "cpu"):
-        left, right = (own[name] for name in MATRIX_PRODUCTS[table.name_of(op)][:2])
-        tensors = {name: x for name, x in own.items() if isinstance(x, Tensor)}
-        narrow = {x.dtype for x in tensors.values()} in ({torch.bfloat16}, {torch.float16})
-        if narrow and left.is_cpu and right.ndim > 1 and left.numel() * right.shape[-1] > _SLOW:
-            return op(**own | {name: x.float() for name, x in tensors.items()}).to(left.dtype)
-    return op(**own)
 
 
 def _narrow_inside(node: Node) -> None:

@@ -217,8 +217,8 @@ class Run:
     def _widen(self, tensor: Tensor) -> Tensor:
         return tensor.to(host(tensor.device)).to(self._argument(tensor.dtype))
 
-    def _blank(self, store: Store) -> Tensor:
-        return torch.zeros(store.size, dtype=self._argument(store.dtype), device=host(store.device))
+    def _blank(self, store: Store, make: Callable[..., Tensor] = torch.zeros) -> Tensor:
+        return make(store.size, dtype=self._argument(store.dtype), device=host(store.device))
 
     def _initial(self, store: Store) -> Tensor:
         if store.initial is None:
@@ -255,7 +255,9 @@ class Run:
             ):
                 self._values[store] = value.as_strided((store.size,), (1,))
                 return value
-            self._values[store] = self._blank(store)
+            # Zeros are needed only where the result leaves gaps.
+            fills = view.numel == store.size and 0 not in view.stride
+            self._values[store] = self._blank(store, torch.empty if fills else torch.zeros)
         target = self.read(view)
         if target.data_ptr() != value.data_ptr() and target.numel():
             target.copy_(value)

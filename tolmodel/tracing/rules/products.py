@@ -68,11 +68,17 @@ def as_read(at: Context, x: Tensor, name: str) -> Tensor:
         at.noise.round(x := x.clone(), cut, ulps)
     elif stored and stored in node.kernel.device.flushes:
         if (key := f"flushes {name}") not in node.notes.kept:
-            small = x.numel() and some_rows(x, [-1]).abs().amax() < _FAR_FROM_SUBNORMAL
-            node.notes.kept[key] = stored != bf16 or bool(small)
+            node.notes.kept[key] = stored != bf16 or _is_tiny(x)
         if node.notes.kept[key]:
             x = x + x * (x.abs() < stored.smallest_normal) * at.noise.bias()
     return x
+
+
+def _is_tiny(x: Tensor) -> bool:
+    """One large value rules it out, and the first element is quickest to read."""
+    if not x.numel() or abs(x[(0,) * x.ndim].item()) >= _FAR_FROM_SUBNORMAL:
+        return False
+    return bool(some_rows(x, [-1]).abs().amax() < _FAR_FROM_SUBNORMAL)
 
 
 def product_terms(at: Context, n: int, rows: Callable[[], Tensor] | None = None) -> SumTerms:

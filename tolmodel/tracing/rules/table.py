@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -189,9 +190,10 @@ def refined(rule: Rule, op: Any, arguments: dict[str, Any], result: Any) -> Rule
 
 
 def _all(value: Any, test: Callable[[Tensor], Tensor]) -> bool:
-    """Whether every element passes. Most tensors fail in their first piece."""
+    """Whether every element passes. Most tensors fail in their first row."""
     x = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-    return not x.is_complex() and all(test(_double(piece)).all() for (piece,) in pieces(x))
+    parts = chain([(x[(slice(1),) * (x.ndim - 1)],)], pieces(x))
+    return not x.is_complex() and all(test(_double(piece)).all() for (piece,) in parts)
 
 
 def _double(x: Tensor) -> Tensor:
