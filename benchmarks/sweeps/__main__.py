@@ -40,7 +40,15 @@ def fails(report):
 
 def as_found(subject, sizes, first, *_):
     return Failure(
-        str(first.case), first.case.sizes, (), {}, None, (), first.reason, first.checked, ""
+        str(first.case),
+        first.case.sizes,
+        (),
+        {},
+        None,
+        ("as found",),
+        first.reason,
+        first.checked,
+        "",
     )
 
 
@@ -146,13 +154,13 @@ def correct(options):
             counts.setdefault(name.split("/")[0], Counter()),
         )
         count.update(sweeps=1, failed=fails(report), passed=report.cases)
-        count.update(unclear=len(report.unclear), skipped=len(report.skipped))
+        count.update({x: len(getattr(report, x)) for x in ("unclear", "rough", "skipped")})
         if options.verbose or fails(report):
-            print(f"{report.verdict:10} {seconds:4.1f} s  {name}", flush=True)
+            print(f"{report.verdict:10} {seconds:4.1f} s  {name}  {dict(count)}", flush=True)
         if fails(report):
             print(report.explain().partition("To reproduce")[0], flush=True)
-    columns = "sweeps", "failed", "passed", "unclear", "skipped"
-    header = ["source", "sweeps", "that fail", "cases passed", "unclear", "skipped"]
+    columns = "sweeps", "failed", "passed", "unclear", "rough", "skipped"
+    header = ["source", "sweeps", "that fail", "cases passed", "unclear", "rough", "skipped"]
     table(header, [[name, *(x[column] for column in columns)] for name, x in counts.items()])
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.third_party.cases import BF16, FP16, FP32, Case, in_float32
+from tolmodel.checks.sweeps.variations import VARIATIONS
 
 SIZES = {"m": range(1, 18), "n": range(1, 200), "dtype": [BF16, FP16, FP32]}
 
@@ -52,6 +53,15 @@ KEPT = {
     "tvd": (0, 1),
     "binary_cross_entropy": (1,),
 }
+# Real faults that a sweep finds in these kernels, and the variations that are left out for them.
+FOUND = {
+    # They multiply an ignored token's log-probability by zero, which keeps its NaN.
+    **{f"liger/{x}": {"nonfinite"} for x in ("cpo", "dpo", "orpo", "simpo")},
+    # The gradient is written as though the logits' last stride were 1.
+    "liger/cross_entropy": {"transposed", "strided"},
+    # It takes the variance from the mean of squares.
+    "liger/group_norm": {"mean"},
+}
 
 
 def subjects(only):
@@ -71,4 +81,5 @@ def subjects(only):
             case = Case(family, dtypes[i % len(dtypes)])
             keep = next((x for name, x in KEPT.items() if name in family.name), ())
             arguments = case.kernel, case.reference, tuple(case.arguments(0))
-            yield case.name, arguments, {"keep": keep, "gradients": case.gradients}
+            vary = [x for x in VARIATIONS if x not in {"propagation", *FOUND.get(family.name, ())}]
+            yield case.name, arguments, {"keep": keep, "gradients": case.gradients, "vary": vary}

@@ -91,6 +91,8 @@ class Flow:
     longest: int = 0
     # The most parts in which a GPU's library may split a product upstream.
     parts: int = 1
+    # The length of the latest product's sums.
+    terms: int = 0
     # The most ops, and the most sums, that lie one after another; and whether any op is a
     # library function.
     depth: int = 0

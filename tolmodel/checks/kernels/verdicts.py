@@ -7,6 +7,7 @@ not is held to what any well-made kernel may do, and asked whether its mathemati
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -70,6 +71,7 @@ class Verdicts:
             if x.outcome.passed
         }
         found |= self._hidden_gains({key: own[key] for key, x in found.items() if not x.failure})
+        found |= self._unbounded({key: x for key, x in own.items() if key not in found})
         for key in own.keys() - found.keys():
             one, scan = own[key], own[key].outcome.scan
             if cause := self._plain_cause(key, one):
@@ -114,6 +116,21 @@ class Verdicts:
             if answer is Answer.DIFFERS
         }
 
+    def _unbounded(self, failed: Mapping[Key, Judged]) -> dict[Key, Compared]:
+        """Results that are NaN or infinite only where a well-made kernel's errors have no bound."""
+        results = {
+            key: x.actual
+            for key, x in failed.items()
+            if isinstance(x.band, Band) and x.outcome.scan.not_finite and not self.trace.fused
+        }
+        reason = "it is NaN or infinite where a well-made kernel's rounding has no bound either"
+        found = {}
+        for key, one in self._widely(results).items():
+            if one.outcome.passed and one.band.unbounded:
+                self.warnings.append(f"For the {name_of(key, self.reference)}, {reason}.")
+                found[key] = self._compared(key, one, "unclear", reason)
+        return found
+
     def _plain_cause(self, key: Key, one: Judged) -> str | None:
         """A cause of a failure that is seen directly, and need not be guessed from the errors."""
         cause = self.paired.cause(key, self.witness.trace.eager[key])
@@ -127,14 +144,19 @@ class Verdicts:
         self.runs = max([self.runs, *(x.stage.runs for x in found.values())])
         return found
 
+    def _widely(self, results: Mapping[Key, Tensor]) -> dict[Key, Judged]:
+        return self._judged(self._rewritten, results) if results else {}
+
+    @cached_property
+    def _rewritten(self) -> Trace:
+        program, platform = self.trace.program, self.trace.platform
+        return Trace(program, platform, fused=False, latitude=Latitude.REWRITTEN)
+
     def _second_look(self, own: dict[Key, Judged]) -> dict[Key, Compared]:
         trace = self.trace
         chains = {key: accumulators.by_its_ops(self.witness, key, trace) for key in own}
         results = {key: x.actual for key, x in own.items() if not (trace.fused or chains[key])}
-        wide = {}
-        if results:
-            other = Trace(trace.program, trace.platform, fused=False, latitude=Latitude.REWRITTEN)
-            wide = self._judged(other, results)
+        wide = self._widely(results)
         last = own | wide
         if self.budget > 1:
             last = {key: x if x.outcome.passed else x.under(self.budget) for key, x in last.items()}

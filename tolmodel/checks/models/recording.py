@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from tolmodel.checks.models import taps
 from tolmodel.checks.models.outputs import first_input, is_dense, labelled
+from tolmodel.checks.models.spill import Spill
 from tolmodel.platforms.names import as_hardware, hardware_of
 from tolmodel.tracing.record.isolation import Arguments, isolated, restored
 
@@ -81,9 +82,11 @@ def untouched(module: Any, arguments: Arguments) -> Iterator[None]:
         yield
 
 
-def run(module: Callable[..., Any], seed: taps.Seed | None, arguments: Arguments) -> Recording:
+def run(
+    module: Callable[..., Any], seed: taps.Seed | None, arguments: Arguments, spill: Spill | None
+) -> Recording:
     """The arguments are the run's to change. With `seed`, there is a backward pass too."""
-    hooks = _Hooks(arguments, taps.Taps(module) if seed else None)
+    hooks = _Hooks(arguments, taps.Taps(module) if seed else None, spill)
     mode = torch.inference_mode(False) if seed else nullcontext()
     with mode, untouched(module, arguments), ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(bool(seed)))
@@ -119,8 +122,10 @@ def run(module: Callable[..., Any], seed: taps.Seed | None, arguments: Arguments
 class _Hooks:
     """torch.compile traces these too. They then only clone, so that the graph stays whole."""
 
-    def __init__(self, arguments: Arguments, tapping: taps.Taps | None) -> None:
-        self._taps = tapping
+    def __init__(
+        self, arguments: Arguments, tapping: taps.Taps | None, spill: Spill | None
+    ) -> None:
+        self._taps, self._spill = tapping, spill
         self._entered: list[tuple[taps.Entry | None, dict[str, Tensor]]] = []
         # Calls that ran without autograd, which a reentrant checkpoint repeats with it; and
         # whether the backward pass has begun.
@@ -231,6 +236,7 @@ class _Hooks:
         seen, earlier = self._copies.get(id(x), (lambda: None, copy))
         if seen() is x and torch.equal(earlier, copy):
             return earlier, True
+        copy = self._spill.kept(copy.contiguous()) if self._spill else copy
         self._copies[id(x)] = weakref.ref(x), copy
         return copy, False
 

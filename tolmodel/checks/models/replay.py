@@ -4,7 +4,7 @@ This and `steps` are all that `locate` knows of the tracer.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -112,10 +112,17 @@ class Replay:
     """The model runs once, in its own dtypes, and its integers and branches hold for every replay.
 
     So casts and `finfo` mean what they mean to the candidate. Call all but `following` `aside`.
+    `release` frees the candidate's tensors that have been read, and comes before each simulation.
     """
 
-    def __init__(self, platform: Mapping[str, Any], choices: Choices, gradients: bool) -> None:
-        self.choices, self._gradients = choices, gradients
+    def __init__(
+        self,
+        platform: Mapping[str, Any],
+        choices: Choices,
+        gradients: bool,
+        release: Callable[[], None],
+    ) -> None:
+        self.choices, self._gradients, self._release = choices, gradients, release
         self._recorder, self._graph, self._numbers = _Recorder(platform, self), Graph(), count()
         # The step that last wrote each store that is still in use.
         self._last: dict[Store, Step] = {}
@@ -164,6 +171,7 @@ class Replay:
             replays = partial(_rounded_once, eager.clone(), fmt)
 
         def simulate(runs: int) -> Simulated:
+            self._release()
             exact = next(each := replays(runs))
             short = torch.bfloat16 if exact.numel() > _LARGE else torch.float32
             errors = exact.new_empty((runs, *exact.shape), dtype=short if fmt != fp64 else None)

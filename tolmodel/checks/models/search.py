@@ -23,6 +23,7 @@ from tolmodel.checks.models.recording import Call, Recording, modules_of, output
 from tolmodel.checks.models.reference import Reference, in_either_dtype
 from tolmodel.checks.models.replay import Replay
 from tolmodel.checks.models.routes import CallKey, nearer_choices
+from tolmodel.checks.models.spill import Spill
 from tolmodel.checks.models.walk import ACCEPTED, Walk
 from tolmodel.formats import as_format
 from tolmodel.formats.arrays import library_of
@@ -54,6 +55,7 @@ def record(
     gradients: bool,
     loss: Callable[[Any], Any] | None,
     mask: Tensor | None = None,
+    spill: Spill | None = None,
 ) -> Recording:
     device, dtype = device_of(module, arguments), dtype_of(module, arguments)
 
@@ -67,7 +69,7 @@ def record(
             if gradients
             else None
         )
-        return recording.run(module, seed, given)
+        return recording.run(module, seed, given, spill)
 
     return in_either_dtype(run, arguments, device, dtype)[0]
 
@@ -83,7 +85,7 @@ def search(
         raise ValueError(f"mask must be batch by length; got the shape {tuple(mask.shape)}")
     matching.renamed([], own, options.names)
     accepted = matching.accepted(options.accept, own)
-    platform, weights = options.platform, matching.first_names(model)
+    platform, weights, spill = options.platform, matching.first_names(model), Spill()
     if isinstance(candidate, Mapping):
         given = recording.parsed(
             matching.with_outputs(candidate, own, options.names), {*own, *options.names}
@@ -91,7 +93,8 @@ def search(
         if any(library_of(x) == "jax" for x in tensors_of(candidate).values()):
             platform = {"library": "jax", **platform}
     else:
-        given = record(candidate, arguments, options.gradients, options.loss, mask)
+        with spill:
+            given = record(candidate, arguments, options.gradients, options.loss, mask, spill)
     new_names = matching.renamed(given, {*own, *weights}, options.names)
     unmatched = [
         name
@@ -126,7 +129,7 @@ def search(
     padding = Padding.of(model, arguments, mask, reference.run)
     options = replace(options, platform=platform, accept=tuple(accepted))
     walk, ends, undecided = _walks(
-        reference, arguments, recorded, gradients, calls, shapes, padding, options
+        reference, arguments, recorded, gradients, calls, shapes, padding, options, spill
     )
 
     found = [_excused(x) if (x.name, x.call) in undecided else x for x in walk.compared]
@@ -203,6 +206,7 @@ def _walks(
     shapes: Mapping[str, list[int]],
     padding: Padding,
     options: Options,
+    spill: Spill,
 ) -> tuple[Walk, EndToEnd | None, set[CallKey]]:
     """The walk that follows the candidate's near-ties; and the calls that those leave open."""
     tensors = len(gradients) * options.gradients
@@ -215,7 +219,8 @@ def _walks(
     # Half of the rate is for the end-to-end figures.
     rate, imposed = options.flake_rate / 2 / max(tensors, 1), dict[int, Tensor]()
     for number in range(1, _MOST_WALKS + 1):
-        replay = Replay(options.platform, Choices(imposed, rate), options.gradients)
+        choices = Choices(imposed, rate)
+        replay = Replay(options.platform, choices, options.gradients, spill.release)
         logits = Logits(replay, reference.model, arguments, padding, options.loss)
         backward, given = None, arguments.copied()
         if options.gradients:

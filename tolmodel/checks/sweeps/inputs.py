@@ -177,7 +177,7 @@ class Subject:
         if self.gradients and variation.change is not hostile.with_element:
             inputs = self._with_gradients(inputs, reference)
         titles = {key: _title(x) for key, x in inputs.arrays.items()}
-        scratch = self.named(self.options.get("scratch", ()), inputs, "scratch")
+        scratch = self.named(self.options.get("scratch"), inputs, "scratch")
         kept = self.named(self.keep, inputs, "keep")
         found: dict[Any, Any] = {}
         for key, leaf in inputs.arrays.items():

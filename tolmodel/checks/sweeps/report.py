@@ -35,7 +35,8 @@ class Swept(Judgement):
     """`tried` counts the cases that passed by their variation, and `covered` has their sizes.
 
     `skipped` are the cases that fn did not survive, `refused` those where the kernel raised an
-    error for a layout or a NaN, and `unclear` those where a gross fault could hide. `unseen` says
+    error for a layout or a NaN, and `unclear` those where a gross fault could hide. `rough` are
+    hostile values on which the same mathematics errs a few times more than fn does. `unseen` says
     what was not tried. `smallest_gain` is the median of `check`'s over the cases with plain values.
     """
 
@@ -44,6 +45,7 @@ class Swept(Judgement):
     skipped: Cases
     refused: Cases
     unclear: Cases
+    rough: Cases
     unseen: tuple[str, ...]
     warnings: tuple[str, ...]
     smallest_gain: float | None
@@ -82,7 +84,7 @@ class Swept(Judgement):
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for strict JSON."""
         gain, failure = self.smallest_gain, self.failure
-        listed = {x: getattr(self, x) for x in ("skipped", "refused", "unclear")}
+        listed = {x: getattr(self, x) for x in ("skipped", "refused", "unclear", "rough")}
         return {
             "verdict": self.verdict,
             "passed": self.passed,
@@ -126,6 +128,7 @@ class Swept(Judgement):
                 _grouped("skipped, as fn says nothing there", self.skipped),
                 _grouped("refused by the kernel with an error", self.refused),
                 _grouped("unclear, as a gross fault could hide", self.unclear),
+                _grouped("with a little more rounding than fn, on hostile values", self.rough),
                 Section("Not seen", [("", x) for x in unseen]),
                 Section("Warnings", [("", x) for x in self.warnings[:_SHOWN]]),
             ],

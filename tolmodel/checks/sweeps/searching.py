@@ -86,6 +86,8 @@ def _shrunk(subject: Subject, sizes: Sizes, first: Trial, flake_rate: float, bar
             break
     else:
         last, conditions = first, ["not in every call: it passed when the case was run again"]
+    if last.case.name == "nonfinite":
+        conditions.append("where NaN or an infinity spreads to results that do not depend on it")
     inputs, options = trials.prepared(subject, last.case)
     return Failure(
         str(last.case),
@@ -94,7 +96,7 @@ def _shrunk(subject: Subject, sizes: Sizes, first: Trial, flake_rate: float, bar
         dict(inputs.given.kwargs),
         options["grad_outputs"],
         tuple(conditions),
-        last.reason if last.checked else f"the kernel raises {last.reason}",
+        f"the kernel raises {last.reason}" if last.checked is None else last.reason,
         last.checked,
         reproducing.code(subject, last.case),
     )
@@ -128,6 +130,7 @@ def _summed_up(
         listed(Status.SKIPPED),
         listed(Status.REFUSED),
         listed(Status.UNCLEAR),
+        listed(Status.ROUGH),
         tuple(_unseen(subject, sizes, vary, covered, passed)),
         tuple(dict.fromkeys(notes)),
         gains[len(gains) // 2] if gains else None,

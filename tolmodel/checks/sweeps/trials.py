@@ -23,11 +23,16 @@ from tolmodel.tracing.record.trees import replaced
 
 # The options of `check` that say how the kernel rounds, which fn need not follow.
 _OF_THE_KERNEL = "fused", "like", "rounding", "random_bits"
+# Hostile values make one step's roundings outweigh all others, and another order of the same
+# mathematics may have several times as many there. Errors add in squares, so this allows 16 for
+# each of fn's. A formula that is unstable on such values errs by orders of magnitude more.
+HOSTILE_BUDGET = 4
 
 
 class Status(Enum):
     PASSED = "passed"
     UNCLEAR = "unclear"
+    ROUGH = "rough"
     SKIPPED = "skipped"
     REFUSED = "refused"
     WRONG = "wrong"
@@ -65,6 +70,10 @@ def run(subject: Subject, case: Case, flake_rate: float) -> Trial:
             lenient = {k: x for k, x in options.items() if k not in _OF_THE_KERNEL}
             if _checked(subject.fn, subject.fn, case, inputs, lenient).failed:
                 return Trial(case, Status.SKIPPED, "fn's own results depend on its other calls")
+        if trial.failed and case.kind == VALUES and trial.checked is not None:
+            needed = trial.checked.error_budget
+            if needed and needed <= HOSTILE_BUDGET * options.get("error_budget", 1):
+                return replace(trial, status=Status.ROUGH, reason=f"error_budget={needed:g}")
         if trial.failed and _is_at_a_kink(subject, trial, inputs, options):
             return Trial(case, Status.SKIPPED, "at ties or zeros, fn has several gradients")
         return trial

@@ -12,7 +12,8 @@ from tolmodel.errors import UnknownOp
 from tolmodel.formats import Format, fp16
 from tolmodel.platforms.intermediates import FAST_EXP, KEY_BLOCK, QUERY_BLOCKS, WEIGHTS
 from tolmodel.tracing.graph import Rule
-from tolmodel.tracing.rules.context import Arguments, Context
+from tolmodel.tracing.noise import unit
+from tolmodel.tracing.rules.context import ROUNDING, Arguments, Context
 from tolmodel.tracing.rules.products import as_read, product_terms
 from tolmodel.tracing.rules.reductions import add_sum_error, kept_if_small, terms_of
 
@@ -30,6 +31,11 @@ _FROM_LAST_KEY = 2
 _LENGTH_FIRST = ("_flash_attention", "_efficient_attention")
 _NOT_FOLLOWED = """cum_seq_q cu_seqlens_q seqused_k seqlen_k block_table alibi_slopes window_size
     window_size_left window_size_right q_descale k_descale v_descale"""
+# A row whose largest score is below this is masked out: the usual masks go from -1e4 down.
+_MASKED = -9e3
+# A band is some 6 deviations wide. An exponent that errs by 2 for each then makes a weight of
+# e^12, which is past fp16's range.
+_DEVIATIONS, _LOST = 6, 2
 
 
 def check_followed(op: Any, a: Arguments) -> None:
@@ -102,6 +108,8 @@ def backward(at: Context, a: Arguments) -> list[Tensor | None]:
     delta = (grad * a["out"]).sum(-1, keepdim=True)
     for rows, keys, p, top in _blocks(at, a):
         p /= _whole_total(at, a, rows, top, p.sum(-1, keepdim=True))
+        if at.noise and node.in_steps:
+            p *= recomputed(at, top, query.shape[-1])
         g = grad[..., rows, :]
         ds = _product(at, g, value[..., keys, :].mT, f"dp {rows}").sub_(delta[..., rows, :]).mul_(p)
         if dbias is not None:
@@ -121,6 +129,24 @@ def backward(at: Context, a: Arguments) -> list[Tensor | None]:
         # Each query head's gradient is stored before those of a group are added.
         dk, dv = (_rounded(at, x, node.narrow).unflatten(-3, (heads, -1)).sum(-3) for x in (dk, dv))
     return [*(_transposed(at, x) for x in (dq, dk, dv)), dbias]
+
+
+def recomputed(at: Context, top: Tensor, terms: int) -> Tensor:
+    """The factor on each row's weights, where a backward pass takes them as exp(score - logsumexp).
+
+    The logsumexp is rounded, and the largest score, `top`, twice in each pass: by its product and
+    by its scale. If the passes add the product's `terms` in other orders, each also rounds that
+    many partial sums, whose mean square is a third of the score's.
+    """
+    # Scores that are as large in both directions are no mask.
+    masked = top.nan_to_num(0, 0, 0).max().mul(-2).clamp_max(_MASKED)
+    size = top.where(top > masked, 0).abs_()
+    if terms:  # A score may be small only because its terms cancel.
+        size.clamp_min_(size.median())
+    size *= math.sqrt(5 + 2 * terms / 3) * ROUNDING * unit(at.node.wide)
+    # The error is in an exponent, so its tail is longer than a normal one.
+    spread = size.mul(_DEVIATIONS).expm1_().div_(_DEVIATIONS).where(size < _LOST, math.nan)
+    return spread.mul_(at.noise.normal(size)).add_(1)
 
 
 def _whole_total(at: Context, a: Arguments, rows: slice, top: Tensor, total: Tensor) -> Tensor:

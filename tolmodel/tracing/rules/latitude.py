@@ -17,12 +17,12 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from tolmodel.formats import Format, bf16, fp32
-from tolmodel.model.errors.one_rounding import BINADE_MEAN
 from tolmodel.platforms.functions import GPU_TANH
 from tolmodel.tracing.graph import Flow, Node, Rule, View, widened
 from tolmodel.tracing.noise import pieces, unit
-from tolmodel.tracing.rules.context import Arguments, Context, as_tensor_like
-from tolmodel.tracing.rules.products import split_parts
+from tolmodel.tracing.rules.attention import recomputed
+from tolmodel.tracing.rules.context import ROUNDING, Arguments, Context, as_tensor_like
+from tolmodel.tracing.rules.products import MATRIX_PRODUCTS, split_parts
 from tolmodel.tracing.rules.reductions import row_error, terms_of
 
 
@@ -50,10 +50,6 @@ _COMPOUND = (
     *("gelu", "gelu_backward", "silu", "silu_backward", "mish", "softplus", "addcmul", "lerp"),
     *("_log_softmax", "native_layer_norm", "native_layer_norm_backward"),
 )
-# A row whose largest logit is below this is masked out: the usual masks go from -1e4 down.
-_MASKED = -9e3
-# The RMS relative error of one rounding, in units of u.
-_ROUNDING = math.sqrt(BINADE_MEAN / 3)
 
 
 def steps_of(op: Any, name: str, latitude: Latitude) -> Any:
@@ -104,6 +100,9 @@ def follow(node: Node, reads: list[View]) -> Flow:
         narrow_chain=narrow_chain,
         longest=max([narrow_chain, *(x.longest for x in flows)]),
         parts=max([split_parts(node), *(x.parts for x in flows)]),
+        terms=node.arguments[MATRIX_PRODUCTS[node.name][0]].shape[-1]
+        if node.name in MATRIX_PRODUCTS
+        else max((x.terms for x in flows), default=0),
         depth=max((x.depth for x in flows), default=0)
         + computes
         + (node.name in (*_COMPOUND, "_softmax")),
@@ -222,8 +221,7 @@ def _allowances(node: Node, latitude: Latitude, narrow: bool) -> list[Any]:
             found.append(_through_the_maximum)
         if node.name == "sigmoid" and narrow:
             found.append(_approximate_sigmoid)
-        if node.rule.layer in ("softmax", "attention") and narrow:
-            node.in_steps = True
+        node.in_steps = node.rule.layer in ("softmax", "attention")
     return found
 
 
@@ -236,11 +234,11 @@ def _regrouped(latitude: Latitude, at: Context, a: Arguments, out: Tensor) -> No
     # A difference of two given values is exact where it cancels. No other order can be, if it is
     # part of a longer sum.
     kept = exact and node.name != "add" and not notes.added and latitude < Latitude.REWRITTEN
-    size = _ROUNDING * unit(node.wide if kept else node.narrow)
+    size = ROUNDING * unit(node.wide if kept else node.narrow)
     operands = node.arguments["self"], node.arguments["other"]
     # Welford's running mean of n values has been rounded n times.
     running = [
-        _ROUNDING * unit(node.wide) * math.sqrt(out.numel() / max(x.numel, 1) / 3)
+        ROUNDING * unit(node.wide) * math.sqrt(out.numel() / max(x.numel, 1) / 3)
         if isinstance(x, View) and x.store.flow and x.store.flow.sums
         else 0
         for x in operands
@@ -288,19 +286,10 @@ def _approximate_sigmoid(at: Context, a: Arguments, out: Tensor) -> None:
 
 
 def _from_the_logsumexp(at: Context, a: Arguments, out: Tensor) -> None:
-    """Flash attention's backward pass takes the weights as exp(score - logsumexp).
-
-    A row then no longer sums to 1. The logsumexp is rounded, and the largest score twice in each
-    pass, by its product and by its scale: five roundings of about that score.
-    """
+    """Flash attention's backward pass does not normalise its weights again."""
     if at.node.notes.averaged and out.numel() and out.ndim:
-        top = a["self"].amax(a["dim"], keepdim=True)
-        # Scores that are as large in both directions are no mask.
-        masked = top.nan_to_num(0, 0, 0).max().mul(-2).clamp_max(_MASKED)
-        size = top.where(top > masked, 0) * (math.sqrt(5) * _ROUNDING * unit(at.node.wide))
-        # The error is in an exponent. A band of six deviations must reach exp(6 * size).
-        size = size.abs_().clamp_max_(2).mul_(6).expm1_().div_(6)
-        out.mul_(size.mul_(at.noise.normal(size)).add_(1))
+        terms = _flow(at.node.reads[0]).terms * at.node.in_steps
+        out.mul_(recomputed(at, a["self"].amax(a["dim"], keepdim=True), terms))
 
 
 def _through_the_maximum(at: Context, a: Arguments, out: Tensor) -> None:
@@ -326,7 +315,7 @@ def _from_the_rounded_output(at: Context, a: Arguments, out: Tensor) -> None:
     axis = a["dim"] % out.ndim
     squares = (g.square() * p).sum(axis, keepdim=True).nan_to_num_(0, 0, 0)
     # The output holds two roundings: the weights' and its own.
-    size = squares.clamp_min_(squares.median()).mul_(2).sqrt_() * (_ROUNDING * unit(at.node.narrow))
+    size = squares.clamp_min_(squares.median()).mul_(2).sqrt_() * (ROUNDING * unit(at.node.narrow))
     error = size * at.noise.normal(size)
     for dx, weights, shared in pieces(out, p, error):
         dx.addcmul_(weights, shared)
