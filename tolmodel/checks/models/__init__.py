@@ -7,8 +7,9 @@ on the way back, and what autograd saved is replayed again, not kept for each ru
 
 Each tensor gets the tests of `check` and an even share of `flake_rate`, and a failure gets one of
 the same causes. Eight runs tell one element's variance poorly, so its row's is added to it, and a
-doubtful pass is judged again from 35 runs. The end-to-end figures come from 8 more runs of the
-whole model, in which nothing is replaced.
+doubtful pass is judged again from 35 runs. A tensor that eager torch reproduces holds no fault, and
+gets 2. The end-to-end figures come from runs of the whole model in which nothing is replaced: 4, or
+12 where those leave the verdict or the limit in doubt.
 
 Experts. Rows are matched by their values, so experts may run grouped or one by one, on rows in any
 order. A router may list its choices in any order, if their weights go with them.
