@@ -33,6 +33,7 @@ def failure(kernel, fn, make=make, **options):
         tolmodel.sweep(kernel, fn, make, **options)
     report = caught.value.report
     assert not report
+    assert report.cause.startswith("the kernel raises") == bool(caught.value.__cause__)
     assert report.failure.code.splitlines()[-1] in str(caught.value)
     json.dumps(report.to_dict(), allow_nan=False)
     with pytest.raises(type(caught.value.__cause__ or caught.value)):
@@ -190,6 +191,45 @@ def test_a_difference_of_other_terms_passes_just_under_a_power_of_two():
 
     fn = partial(torch.nn.functional.binary_cross_entropy_with_logits, reduction="none")
     assert tolmodel.check(kernel, fn, *hostile.draw(made, 0), gradients=True)
+
+
+def test_a_little_more_rounding_on_hostile_values_is_listed_and_much_more_fails():
+    def added(dtype):
+        def kernel(x):
+            parts = x.float().split(2 if x.min() >= 0 else 256, -1)
+            return sum(x.sum(-1).to(dtype) for x in parts).to(x.dtype)
+
+        return kernel
+
+    fn, options = partial(torch.sum, dim=-1), {"vary": "positive", "cases": 2}
+    report = tolmodel.sweep(added(torch.half), fn, partial(make, 64, 16, torch.half), **options)
+    assert report
+    assert "error_budget=" in report.rough[0][1]
+    assert "a little more rounding" in report.explain()
+    longer = partial(make, 64, 256, torch.half)
+    assert failure(added(torch.bfloat16), fn, longer, **options).verdict == "inaccurate"
+
+
+def test_flash_attentions_gradients_may_overflow_only_where_its_logsumexp_is_lost():
+    def fn(q, k, v):
+        return softmax(q @ k.mT / 32**0.5) @ v
+
+    def without_maximum(q, k, v):
+        weights = (q @ k.mT / 32**0.5).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    made = hostile.draw(lambda: [*torch.randn(3, 1, 1, 40, 32)], 0)
+    flash = torch.nn.functional.scaled_dot_product_attention
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
+        huge = tolmodel.check(flash, fn, *(x * 2**17 for x in made), gradients=True)
+    assert (huge.outputs[0].verdict, huge.verdict) == ("noise", "unclear")
+    with pytest.raises(tolmodel.CheckFailed, match="not_finite"):
+        tolmodel.check(without_maximum, fn, *(x * 16 for x in made), gradients=True)
+
+
+def test_the_first_argument_may_be_scratch():
+    assert tolmodel.sweep(torch.Tensor.sin_, torch.sin, make, vary="layout", cases=6, scratch=0)
 
 
 def test_integers_masks_and_kept_arguments_stay_as_made():

@@ -32,8 +32,9 @@ def _each(*amounts: float) -> tuple[tuple[float], ...]:
 # fp16. 2^17: the values themselves overflow fp16.
 _SCALES = _each(128, 2.0**-8, 2.0**17, 2.0**-20, 16)
 # A mean of 32 leaves bfloat16 two bits of the spread. At 2^11, a variance from the mean of squares
-# has lost float32's. At -256, every exp underflows.
-_MEANS = _each(32, -256, 2048)
+# has lost float32's. At -256, every exp underflows. -2^15 is under the -1e4 that often stands for
+# minus infinity, and still in fp16's range.
+_MEANS = _each(32, -256, 2048, -(2**15))
 # A masked load is often sent to the first element, and a missing mask reaches the next row.
 _PLACES = ("nan", -1, 0), ("inf", -1, -1), ("nan", 0, 0), ("-inf", 0, -1)
 _ELEMENT = "with {1} in row {2} and column {3} of {0}"
