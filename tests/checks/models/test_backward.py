@@ -166,3 +166,14 @@ def test_a_weight_that_only_the_candidate_freezes_is_warned_of():
     candidate.block.up.requires_grad_(False)
     with pytest.warns(ToleranceWarning, match="trains block.up.weight, but the candidate does not"):
         locate(candidate, model, ids, gradients=True)
+
+
+def test_a_gain_shows_through_a_long_16_bit_sum_that_the_candidate_shares_with_eager_torch():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.LayerNorm(64)).bfloat16(), torch.randn(400, 64).bfloat16()
+    candidate = copy.deepcopy(model)
+    assert locate(candidate, model, x, gradients=True).first is None
+    candidate[0].weight.register_hook(lambda gradient: gradient * 1.02)
+    found = locate(candidate, model, x, gradients=True)
+    assert found.first == "0"
+    assert "roundings and all, times 1.02" in found.cause

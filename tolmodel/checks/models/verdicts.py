@@ -9,6 +9,8 @@ from torch import Tensor
 from tolmodel.checks.models.comparison import GROSS, Comparison, compare
 from tolmodel.checks.models.located import Compared, listed
 from tolmodel.checks.models.simulation import Simulation
+from tolmodel.formats import bf16
+from tolmodel.judge.arrays import as_grid, sampled_places
 from tolmodel.judge.outcome import SEVERITY
 
 # Decisions near their thresholds flip in few rows: in 16 bits, in a few percent.
@@ -20,6 +22,11 @@ _EXCHANGED = 2.0
 _AS_EAGER = 2.0
 # An input that is permuted, or scaled to suit its module, is further off than this share of it.
 _NEAR = 0.25
+# Four constants that are rounded to bfloat16 scale a result by at most this.
+_CONSTANTS = 4 * bf16.unit_roundoff
+# Where more of the simulated errors' energy than this is a gain, one shared factor may err by much.
+_SHARED = 1 / 8
+_SAMPLE = 2**12
 
 
 def verdict(
@@ -38,6 +45,10 @@ def verdict(
     gain = outcome.smallest_gain or math.inf
     row = Compared("", found.ratio, "noise", gain, used=outcome.used)
     if outcome.passed:
+        if gain > _CONSTANTS and (hidden := _gain_on_eager(found, simulation, real)):
+            cause = f"gain: it is eager torch's result, roundings and all, times {1 + hidden:.4g}"
+            used = abs(hidden) / _CONSTANTS
+            return replace(row, verdict="suspect", used=used, cause=cause), failed
         if gain > GROSS and outcome.scan.largest:
             cause = "rounding alone may change it so much that a gross fault would pass"
             return replace(row, verdict="unclear", cause=cause), failed
@@ -70,6 +81,33 @@ def worst(found: list[Compared]) -> Compared:
     """With the smallest gain of the first that has one."""
     gain = next((x.smallest_gain for x in found if x.smallest_gain < math.inf), math.inf)
     return replace(max(found, key=lambda x: (SEVERITY[x.verdict], x.used)), smallest_gain=gain)
+
+
+def _gain_on_eager(found: Comparison, simulation: Simulation, real: Tensor | None) -> float:
+    """A gain that the errors of a long 16-bit sum would hide, or 0.
+
+    A candidate that has eager torch's own errors, element by element, took the same steps. Those
+    errors then cancel between the two, and what is left is no rounding of these steps.
+    """
+    one, truth = simulation.latest, found.truth
+    places = torch.from_numpy(sampled_places(as_grid(tuple(truth.shape)), _SAMPLE)).to(truth.device)
+    compared = truth.take(places).isfinite()
+    if real is not None:
+        compared &= real.to(truth.device).expand(truth.shape).take(places)
+
+    def split(x: Tensor, along: Tensor) -> tuple[float, float]:
+        """The multiple of `along` in it, and the norm of the rest over that of `along`."""
+        x, along = (y.take(places).to(truth).where(compared, 0) for y in (x, along))
+        gain = (x * along).sum() / along.square().sum()
+        return float(gain), float((x - gain * along).norm() / along.norm())
+
+    factor, unshared = split(found.actual, simulation.eager)
+    if not min(abs(factor - 1), abs(split(found.actual, truth)[0] - 1)) > _CONSTANTS:
+        return 0.0
+    runs = (split(x, truth) for x in one.errors)
+    gains, rests = (math.hypot(*x) for x in zip(*runs, strict=True))
+    same = unshared < split(simulation.eager, truth)[1] / 2
+    return factor - 1 if same and gains**2 < _SHARED * (gains**2 + rests**2) else 0.0
 
 
 def _excuse(found: Comparison, simulation: Simulation, real: Tensor | None, rate: float) -> str:
