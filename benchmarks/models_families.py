@@ -2,8 +2,9 @@
 
 python -m benchmarks.models_families [--models llama ...] [--dtypes bfloat16 ...] [--parts ...]
 
-It needs transformers, and downloads nothing: each model is built from a configuration, and four
-are first trained for a few steps on this project's README. Each comparison holds one module's own
+It needs transformers. Each model is built from a configuration, and four are first trained for a
+few steps on this project's README. A name with a slash is a pretrained model, which is downloaded
+and cut to its first layers. Each comparison holds one module's own
 error, so one candidate carries several faults. A fault is placed if its module is suspect in its
 phase, and any other suspect counts against the run.
 """
@@ -50,8 +51,24 @@ PARTS = ("fused", "cached", "autocast", "logits", "faults")
 TEXT = torch.tensor([*(Path(__file__).parents[1] / "README.md").read_bytes()])
 
 
-def text(batch=BATCH, tokens=TOKENS):
-    return TEXT.unfold(0, tokens, 1)[torch.randint(len(TEXT) - tokens, (batch,))]
+def text(batch=BATCH, tokens=TOKENS, ids=TEXT):
+    return ids.unfold(0, tokens, 1)[torch.randint(len(ids) - tokens, (batch,))]
+
+
+def pretrained(name, seed, layers):
+    """The model, as `build` gives one, and a batch of its tokens."""
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=layers)
+    model = head_for(config.model_type).from_pretrained(
+        name, config=config, dtype=torch.float32, attn_implementation="eager"
+    )
+    ids = transformers.AutoTokenizer.from_pretrained(name)(bytes(TEXT.tolist()).decode()).input_ids
+    return model.eval(), text(ids=torch.tensor(ids))
+
+
+def head_for(kind):
+    masked = kind.endswith(("bert", "berta"))
+    return transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
 
 
 def build(name, steps=0, seed=0, layers=1):
@@ -61,10 +78,9 @@ def build(name, steps=0, seed=0, layers=1):
     config = transformers.AutoConfig.for_model(
         name, **CONFIGS[name] | spread, num_hidden_layers=layers
     )
-    kind = (
-        transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
+    model = head_for(name).from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
     )
-    model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager")
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     for _ in range(steps):
         model(ids := text(8), labels=ids).loss.backward()
@@ -149,7 +165,7 @@ def correct_variant(part, wide, model, inputs):
     ids = {"input_ids": inputs["input_ids"]}
     if part == "fused":
         return fused(model), model, {"kwargs": inputs, "gradients": True}
-    if part == "cached" and model.config.model_type not in ("bert", "mamba"):
+    if part == "cached" and model.can_generate() and model.config.model_type != "mamba":
         return Cached(fused(model)), model, {"kwargs": ids}
     if part == "logits":
         with torch.no_grad():
@@ -168,8 +184,10 @@ def correct_variant(part, wide, model, inputs):
 
 
 def measure(name, options, totals, margins):
-    wide = build(name, STEPS * (name in TRAINED), options.seed, options.layers)
-    ids = text()
+    if "/" in name:
+        wide, ids = pretrained(name, options.seed, options.layers)
+    else:
+        wide, ids = build(name, STEPS * (name in TRAINED), options.seed, options.layers), text()
     mask = (torch.arange(TOKENS) < torch.tensor([[TOKENS], [TOKENS - 5]])).long()
     inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
     for dtype in options.dtypes:
@@ -210,7 +228,8 @@ def measure(name, options, totals, margins):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     dtypes = "bfloat16", "float16", "float32"
-    for flag, choices in (("models", list(CONFIGS)), ("dtypes", dtypes), ("parts", PARTS)):
+    parser.add_argument("--models", nargs="+", default=list(CONFIGS))
+    for flag, choices in (("dtypes", dtypes), ("parts", PARTS)):
         parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
     parser.add_argument("--seed", type=int, default=0, help="for weights, inputs and faults")
     parser.add_argument("--layers", type=int, default=1)

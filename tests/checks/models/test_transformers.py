@@ -105,6 +105,13 @@ def test_each_fault_is_placed_in_its_own_module():
     assert [x.name for x in found.modules if x.verdict == "suspect"] == list(places.values())
 
 
+def test_the_callers_autocast_does_not_round_the_expected_kl():
+    model, ids = llama(torch.float32, layers=1), torch.randint(100, (2, 24))
+    with torch.autocast("cpu", torch.bfloat16):
+        ends = locate(model, model, ids).end_to_end
+    assert ends.kl < ends.max_kl < 6 * ends.kl
+
+
 def test_one_tensor_for_each_layer():
     model, ids = llama()
     candidate, _ = cases.planted(model, SUBJECT, {"ReLU for the activation": BLOCK})

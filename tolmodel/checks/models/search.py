@@ -245,7 +245,8 @@ def _walks(
         ):
             break
         imposed = {i: x.indices for i, x in enumerate(replay.choices.all) if i in imposed} | changed
-    with torch.no_grad():
+    # The caller's autocast would round the replays' own products.
+    with torch.no_grad(), torch._C._DisableAutocast():
         return walk, logits.figures(options.flake_rate / 2), undecided
 
 
