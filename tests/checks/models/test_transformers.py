@@ -106,7 +106,7 @@ def test_each_fault_is_placed_in_its_own_module():
 
 
 def test_the_callers_autocast_does_not_round_the_expected_kl():
-    model, ids = llama(torch.float32, layers=1), torch.randint(100, (2, 24))
+    model, ids = llama(torch.float32, layers=1)[0], torch.randint(100, (2, 24))
     with torch.autocast("cpu", torch.bfloat16):
         ends = locate(model, model, ids).end_to_end
     assert ends.kl < ends.max_kl < 6 * ends.kl
