@@ -210,6 +210,56 @@ def test_a_little_more_rounding_on_hostile_values_is_listed_and_much_more_fails(
     assert failure(added(torch.bfloat16), fn, longer, **options).verdict == "inaccurate"
 
 
+def test_a_rough_case_is_made_harsher():
+    def one_pass(x):
+        mean = x.mean(-1, keepdim=True)
+        return (x - mean) * (x.square().mean(-1, keepdim=True) - mean.square() + 1e-5).rsqrt()
+
+    fn = partial(torch.layer_norm, normalized_shape=[24])
+    # The only hostile case has a mean of 32, which costs this formula little.
+    assert failure(one_pass, fn, vary="mean", cases=2).verdict == "inaccurate"
+
+
+def test_an_amount_that_one_dtype_has_no_room_for_is_tried_in_another():
+    sizes = {"dtype": [torch.float16, torch.float32]}
+    for seed in range(2):
+        options = {"sizes": sizes, "vary": ("sizes", "mean"), "cases": 5, "seed": seed}
+        failure(lambda x: x.clamp_min(-1e4) * 2, lambda x: x * 2, **options)
+
+
+def test_a_saturated_gradient_is_rough_and_a_tiny_argument_must_keep_its_digits():
+    options = {"vary": "mean", "cases": 2, "gradients": True}
+    report = tolmodel.sweep(torch.sigmoid, lambda x: 1 / (1 + (-x).exp()), make, **options)
+    assert "saturates" in report.rough[0][1]
+    failure(lambda x: x.exp() - 1, torch.expm1, vary="scale", cases=6)
+
+
+def test_a_failure_by_luck_gets_no_rule_for_sizes_and_make_may_have_its_own_generator():
+    rng = torch.Generator().manual_seed(0)
+
+    def made(n):
+        return torch.randn(n, generator=rng)
+
+    with pytest.raises(tolmodel.CheckFailed) as caught:
+        tolmodel.sweep(
+            lambda x: x.where(x < 2, 0) * 2, lambda x: x * 2, made, sizes={"n": range(1, 200)}
+        )
+    found = caught.value.report.failure
+    assert found.args[0].max() >= 2
+    assert "no rule for sizes" in found.conditions[-1]
+    assert "does not repeat itself" in found.code
+
+
+def test_a_result_that_rounds_to_zero_has_no_gain():
+    def fn(x):
+        return (torch.nn.functional.softplus(x) - x).mean()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
+        report = tolmodel.check(lambda x: (-x).exp().log1p().mean() * 0, fn, make(1, 2).half() + 19)
+    assert report.verdict != "suspect"
+
+
 def test_flash_attentions_gradients_may_overflow_only_where_its_logsumexp_is_lost():
     def fn(q, k, v):
         return softmax(q @ k.mT / 32**0.5) @ v
@@ -291,6 +341,7 @@ def test_a_layout_keeps_the_values_amid_poison(name):
         ({"vary": "value"}, "Did you mean 'values'"),
         ({"keep": "weights"}, "keep has 'weights'"),
         ({"gradient": True}, "Did you mean 'gradients'"),
+        ({"seed": -1}, "negative"),
         ({"cases": 0}, "at least 1"),
         ({"error_budget": -1}, "error_budget"),
     ],

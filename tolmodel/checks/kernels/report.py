@@ -43,6 +43,7 @@ class Compared:
     `verdict` what could hide.
 
     `error_budget` is the one that accepts it, and `advice` says so; a "suspect" has neither.
+    `largest_error` is the largest absolute error of a result that fails.
     `shares` is a coarse matrix of the errors over their bands, for `plot.errors`.
 
     For an update of an argument, `delivered` is the change made, projected on the true one: 1 if
@@ -65,6 +66,7 @@ class Compared:
     shares: Any = field(default=None, repr=False, compare=False)
     delivered: float | None = None
     draws: Draws | None = None
+    largest_error: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         gain = self.smallest_gain
@@ -74,6 +76,8 @@ class Compared:
             "draws": self.draws
             and vars(self.draws) | {"smallest_bias": finite(self.draws.smallest_bias)},
             "tests": {name: finite(x) for name, x in self.tests.items()},
+            "error_budget": self.error_budget and finite(self.error_budget),
+            "largest_error": self.largest_error and finite(self.largest_error),
             "smallest_gain": None if gain is None else finite(gain),
         }
 
@@ -174,7 +178,7 @@ class Checked(Judgement):
             "passed": self.passed,
             "cause": self.cause,
             "mismatches": list(self.mismatches),
-            "error_budget": self.error_budget,
+            "error_budget": self.error_budget and finite(self.error_budget),
             "used": finite(self.used),
             "smallest_gain": None if gain is None else finite(gain),
             "random_bits": self.random_bits,
@@ -234,7 +238,7 @@ class Checked(Judgement):
             if self.verdict == "unclear"
             else f"The kernel is within rounding of fn: it used {self.used:.2g} of its limits.",
             [f"With error_budget={self.error_budget:g}, every result would pass."]
-            if len(failed) > 1 and all(x.advice for x in failed)
+            if len(failed) > 1 and all("error_budget=" in x.advice for x in failed)
             else [],
             [
                 *map(self._section, failed),

@@ -101,7 +101,9 @@ class Verdicts:
                 if (one.outcome.smallest_gain or 0) > least * max(self.budget, 1):
                     result = Result(one.actual, expected, self.paired.masks.get(key))
                     gains[key] = expected.gain(result.error(one.actual))
-                    if abs(gains[key]) > least * max(self.budget, 1):
+                    # The last rounding of a subnormal result is no share of its size.
+                    lost = expected.format.smallest_subnormal / (expected.size or math.inf)
+                    if abs(gains[key]) > least * max(self.budget, 1) + lost:
                         anything = expected.truth.new_tensor(math.inf).expand_as(expected.truth)
                         limits = Limits(anything, least), Limits(anything, math.inf)
                         questions[key] = Question(one.actual, expected, result.mask, *limits, False)
@@ -278,6 +280,10 @@ class Verdicts:
         found = self._failed(key, one, "inaccurate", str(finding))
         if answer is Answer.UNKNOWN or found.error_budget == math.inf:
             return found
+        same = f"The mathematics is the same{f': {answer.value}' * answer.same}."
+        if (found.error_budget or 1) * (one.ideal.outcome.smallest_gain or 0) >= 1:
+            lost = "But so much is lost, as by an overflow, that a budget for it would pass zeros."
+            return replace(found, advice=f"{same} {lost}")
         options = (
             f"error_budget={found.error_budget:g}, or as like= a sketch that rounds as it does"
         )
@@ -285,7 +291,6 @@ class Verdicts:
             eager = Trace(self.trace.program, self.trace.platform, fused=False)
             passes = self._judged(eager, {key: one.actual})[key].outcome.passed
             options += "; or leave out fused=True" * passes
-        same = f"The mathematics is the same{f': {answer.value}' * answer.same}."
         factor = f"Its errors are up to {found.error_budget:g} times those allowed by default."
         return replace(found, advice=f"{same} {factor} If that is meant, pass {options}.")
 
@@ -309,7 +314,15 @@ class Verdicts:
             verdict=verdict,
             error_budget=None if verdict == "suspect" else one.least_budget if over else 1.0,
             shares=explaining.shares(one),
+            largest_error=None if verdict in ("noise", "unclear") else self._largest(key, one),
         )
+
+    def _largest(self, key: Key, one: Judged) -> float:
+        scan = one.outcome.scan
+        if not isinstance(one.band, Band) or scan.not_finite or scan.wrongly_finite:
+            return math.inf
+        result = Result(one.actual, one.band.expected, self.paired.masks.get(key))
+        return float(result.error(one.actual).abs_().max())
 
 
 def _constant_gain(fmt: Format) -> float:

@@ -30,6 +30,8 @@ def draw(make: Callable[..., Any], seed: int, /, **sizes: Any) -> Any:
         np.random.seed(seed)  # noqa: NPY002
         random.seed(seed)
         made = make(**sizes)
+    if made is None:
+        raise TypeError("make must return the kernel's arguments; it returned None")
     return list(made) if isinstance(made, tuple | list) else made if type(made) is dict else [made]
 
 

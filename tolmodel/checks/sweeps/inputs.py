@@ -15,7 +15,7 @@ from tolmodel.checks.sweeps import hostile
 from tolmodel.checks.sweeps.planning import Planned
 from tolmodel.checks.sweeps.variations import HISTORY, LAYOUT, VARIATIONS, Case, Step, spelled
 from tolmodel.tracing.dispatch import is_jax
-from tolmodel.tracing.record.copies import is_plain
+from tolmodel.tracing.record.copies import is_plain, same_bits
 from tolmodel.tracing.record.guard import Guard
 from tolmodel.tracing.record.isolation import Arguments, title
 from tolmodel.tracing.record.trees import Leaf, leaves_of, replaced
@@ -91,6 +91,10 @@ class Subject:
     options: Mapping[str, Any]
     # The floating-point arguments that were taken for masks.
     masks: set[str] = field(default_factory=set)
+    # What `make` gave for the present case and for those that failed. It may have a generator of
+    # its own, and then never give that again.
+    _draws: dict[str, Any] = field(default_factory=dict)
+    _failed: set[str] = field(default_factory=set)
 
     @property
     def gradients(self) -> bool:
@@ -108,8 +112,19 @@ class Subject:
     def _drawn(self, case: Case, seed: int) -> tuple[Any, str]:
         if not callable(self.make):
             return hostile.draw(lambda: self.make, seed), "hostile.draw(lambda: make, 0)"
-        sizes = "".join(f", {name}={spelled(x)}" for name, x in case.sizes.items())
-        return hostile.draw(self.make, seed, **case.sizes), f"hostile.draw(make, {seed}{sizes})"
+        if (code := _call(case, seed)) not in self._draws:
+            self._draws[code] = hostile.draw(self.make, seed, **case.sizes)
+        return self._draws[code], code
+
+    def forget(self, but: Case | None) -> None:
+        self._failed |= {_call(but, but.seed)} if but else set()
+        self._draws = {code: x for code, x in self._draws.items() if code in self._failed}
+
+    def repeats(self, case: Case) -> bool:
+        """Whether `make` gives the same arguments for that seed again."""
+        sides = (x.made(case).arrays.values() for x in (self, replace(self, _draws={})))
+        tensors = ([hostile.tensor_of(x.value) for x in side] for side in sides)
+        return all(map(same_bits, *tensors))
 
     def build(self, case: Case) -> Inputs:
         inputs = self.made(case)
@@ -164,12 +179,21 @@ class Subject:
         # All zeros, or NaN in every argument, would leave nothing to compare.
         alone = name == "zeros" or VARIATIONS[name].change is hostile.with_element
         if targets and (planned.turn or alone):
-            index = VARIATIONS[name].amounts.index(planned.amount) * alone
+            index = VARIATIONS[name].amounts.index(planned.amount) if alone else 0
             targets = [targets[(planned.turn - (not alone) + index) % len(targets)]]
         elif VARIATIONS[name].kind != LAYOUT:
             targets = [x for x in targets if not x[0].startswith("grad_outputs")]
         steps = (Step(name, target, _fitted(name, planned.amount, x)) for target, x in targets)
         return replace(case, steps=tuple(steps))
+
+    def is_cut(self, case: Case, planned: Planned) -> bool:
+        """Whether a dtype had no room for the planned amount."""
+        arrays = self.made(case).arrays
+        return any(
+            step.variation.mildest and _room(arrays[step.target].value) < abs(planned.amount[0])
+            for step in case.steps
+            if step.target in arrays
+        )
 
     def _targets(self, inputs: Inputs, name: str) -> dict[str, Any]:
         """The tensors that this variation can change while they stay valid."""
@@ -216,15 +240,24 @@ def incoming(fn: Any, args: Any, **options: Any) -> list[Any]:
     return list(subject.reference(inputs).grad_outputs)
 
 
+def _call(case: Case, seed: int) -> str:
+    sizes = "".join(f", {name}={spelled(x)}" for name, x in case.sizes.items())
+    return f"hostile.draw(make, {seed}{sizes})"
+
+
 def _fitted(name: str, amount: tuple[Any, ...], x: Any) -> tuple[Any, ...]:
     """An amount that suits the tensor's values, and that its dtype has room for."""
     variation = VARIATIONS[name]
     if variation.mildest is None:
         return amount
-    typical = hostile.typical(x)
-    room = 2.0 ** math.floor(math.log2(torch.finfo(hostile.tensor_of(x).dtype).max / _HEADROOM))
-    size = min(abs(amount[0]), max(room / typical, 2))
-    return (math.copysign(size * typical**variation.relative, amount[0]),)
+    size = min(abs(amount[0]), _room(x))
+    return (math.copysign(size * hostile.typical(x) ** variation.relative, amount[0]),)
+
+
+def _room(x: Any) -> float:
+    """How many times larger its values may get."""
+    most = 2.0 ** math.floor(math.log2(torch.finfo(hostile.tensor_of(x).dtype).max / _HEADROOM))
+    return max(most / hostile.typical(x), 2)
 
 
 def _title(leaf: Leaf) -> str:

@@ -36,8 +36,9 @@ class Swept(Judgement):
 
     `skipped` are the cases that fn did not survive, `refused` those where the kernel raised an
     error for a layout or a NaN, and `unclear` those where a gross fault could hide. `rough` are
-    hostile values on which the same mathematics errs a few times more than fn does. `unseen` says
-    what was not tried. `smallest_gain` is the median of `check`'s over the cases with plain values.
+    hostile values on which the same mathematics errs a few times more than fn does, or saturates.
+    `unseen` says what was not tried. `smallest_gain` is the median of `check`'s over the cases with
+    plain values.
     """
 
     tried: Mapping[str, int]
@@ -111,6 +112,10 @@ class Swept(Judgement):
     def __repr__(self) -> str:
         return f"Swept({self.verdict!r}, cases={self.cases}, skipped={len(self.skipped)})"
 
+    @property
+    def _counted(self) -> str:
+        return f"{self.cases} case{'s' * (self.cases != 1)}"
+
     def _page(self) -> Page:
         if self.failure:
             return self._failed(self.failure)
@@ -119,7 +124,7 @@ class Swept(Judgement):
         tried += [("cases", ", ".join(f"{name} {n}" for name, n in self.tried.items()))]
         unseen = [*self.unseen, *([f"A gain under about {percent(gain)}."] if gain else [])]
         return Page(
-            f"The kernel is within rounding of fn in {self.cases} cases."
+            f"The kernel is within rounding of fn in {self._counted}."
             if self.passed
             else f"Unclear: no fault shows, but in most cases {self.blindness}.",
             [f"A correct kernel fails at most {self.flake_rate:g} of sweeps; seed={self.seed}."],
@@ -136,11 +141,13 @@ class Swept(Judgement):
 
     def _failed(self, failure: Failure) -> Page:
         matters = failure.conditions or ("in every size and dtype that was tried, on plain values",)
-        lead = [f"It fails {'; '.join(matters)}.", f"Before it, {self.cases} cases passed."]
+        lead = [f"It fails {'; '.join(matters)}.", f"Before it, {self._counted} passed."]
         if failure.conditions:
             lead[0] += " Other values may fail elsewhere too."
         page = None if failure.checked is None else failure.checked._page()
         found = [page.headline, *page.lead] if page else [f"T{failure.cause[1:]}"]
+        if failure.checked is not None and failure.cause != failure.checked.cause:
+            found.append(f"Before it was shrunk, the likeliest cause was {failure.cause}.")
         names = {x.name for x in failure.checked.results if x.failure} if page else ()  # type: ignore
         does = "is inaccurate" if self.verdict == "inaccurate" else "fails"
         return Page(

@@ -33,6 +33,8 @@ def code(subject: Subject, case: Case) -> str:
         shown = {k: x for k, x in shown.items() if k not in ("gradients", "grad_outputs")}
         shown["ignore"] = _masks_as_code(options["ignore"])
     call = [kernel, "fn", *["*args"] * (not named), *(f"{k}={x}" for k, x in shown.items())]
+    if not subject.repeats(case):
+        lines.insert(0, "# make does not repeat itself for a seed. The values are in .report.args.")
     body = "\n".join([*lines, f"tolmodel.check({', '.join(call)})"])
     return "\n".join([*(line for word, line in _IMPORTS.items() if word in body), "", body])
 

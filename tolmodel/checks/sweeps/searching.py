@@ -1,5 +1,6 @@
 """One sweep from end to end: the planned cases in turn, then the shrinking of a failure."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,12 @@ from tolmodel.describe.values import MIN_FLAKE_RATE
 from tolmodel.tracing.program import parameters_of
 
 _PROGRESS_DELAY = 5
+# Fewer elements show no pattern that would name a cause.
+_PATTERN = 16
+# A planned case is tried in at most so many forms.
+_ATTEMPTS = 3
+# An error that grows with the amount is then far past the budget for hostile values.
+_HARSHER = trials.HOSTILE_BUDGET**3
 Sizes = Mapping[str, Sequence[Any]]
 
 
@@ -32,7 +39,7 @@ def search(
     with tqdm(desc="sweep", total=count, unit=" cases", delay=_PROGRESS_DELAY, leave=False) as bar:
         for one in planned:
             with limited_to(Effort.QUICK):
-                done += _tried(subject, _case_for(subject, one), rate)
+                done += _followed_up(subject, one, sizes if SIZES in vary else {}, rate)
             bar.update()
             if done[-1].failed:
                 bar.set_description("shrinking", refresh=False)
@@ -45,6 +52,28 @@ def search(
         raise errors[0]
     report = _summed_up(subject, sizes, vary, done, flake_rate, seed)
     return replace(report, failure=failure), done[-1].error if failure else None
+
+
+def _followed_up(
+    subject: Subject, planned: planning.Planned, sizes: Sizes, rate: float
+) -> Iterator[Trial]:
+    """Hostile values that leave a doubt are made harsher, or tried in another dtype."""
+    flags = {name: x for name, x in sizes.items() if not planning.is_size(x)}
+    turns, harsher = max(map(len, flags.values()), default=1), False
+    for _ in range(_ATTEMPTS):
+        case = _case_for(subject, planned)
+        yield from (found := list(_tried(subject, case, rate / _ATTEMPTS)))
+        if case.kind != VALUES or found[-1].failed:
+            return
+        mildest, status = case.steps[0].variation.mildest, found[0].status
+        if status is Status.ROUGH and mildest and not harsher:
+            factor = _HARSHER if abs(planned.amount[0]) > mildest else 1 / _HARSHER
+            planned, harsher = replace(planned, amount=(planned.amount[0] * factor,)), True
+        elif turns > 1 and (status is not Status.PASSED or subject.is_cut(case, planned)):
+            others = {k: x[(x.index(case.sizes[k]) + 1) % len(x)] for k, x in flags.items()}
+            planned, turns = replace(planned, sizes={**planned.sizes, **others}), turns - 1
+        else:
+            return
 
 
 def _case_for(subject: Subject, planned: planning.Planned) -> Case:
@@ -89,6 +118,13 @@ def _shrunk(subject: Subject, sizes: Sizes, first: Trial, flake_rate: float, bar
     if last.case.name == "nonfinite":
         conditions.append("where NaN or an infinity spreads to results that do not depend on it")
     inputs, options = trials.prepared(subject, last.case)
+    cause = last.reason
+    if last.checked is None:
+        cause = f"the kernel raises {cause}"
+    elif cause.partition(":")[0] != first.reason.partition(":")[0] and all(
+        math.prod(x.shape) < _PATTERN for x in last.checked.results if x.failure
+    ):
+        cause = first.reason
     return Failure(
         str(last.case),
         dict(last.case.sizes),
@@ -96,7 +132,7 @@ def _shrunk(subject: Subject, sizes: Sizes, first: Trial, flake_rate: float, bar
         dict(inputs.given.kwargs),
         options["grad_outputs"],
         tuple(conditions),
-        f"the kernel raises {last.reason}" if last.checked is None else last.reason,
+        cause,
         last.checked,
         reproducing.code(subject, last.case),
     )
@@ -123,7 +159,7 @@ def _summed_up(
         name: [x for x in planning.edges(values) if any(y.case.sizes[name] == x for y in passed)]
         for name, values in sizes.items()
     }
-    notes = (x for one in passed if one.checked for x in one.checked.warnings)
+    notes = (x for one in plain if one.checked for x in one.checked.warnings)
     return Swept(
         dict(Counter(x.case.name for x in passed)),
         {name: tuple(map(spelled, x)) for name, x in covered.items()},

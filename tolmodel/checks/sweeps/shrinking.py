@@ -45,8 +45,18 @@ class Shrinker:
                 self._shrink_size(name)
         self._drop_steps()
         # At the edge of an amount, whether a size fails would be a matter of chance.
-        sizes = [x for name in self.sizes if (x := self._condition(name))]
+        by_luck = bool(self.sizes) and self._is_by_luck()
+        names = [name for name, x in self.sizes.items() if not (by_luck and is_size(x))]
+        sizes = [x for name in names if (x := self._condition(name, by_luck))]
+        sizes += ["in some draws of the values, so no rule for sizes is given"] * by_luck
         return [self._soften(i) for i in range(len(self.case.steps))] + sizes
+
+    def _draws(self, case: Case) -> Iterator[Case]:
+        return (replace(case, seed=case.seed + i) for i in range(_DRAWS))
+
+    def _is_by_luck(self) -> bool:
+        """Whether several draws pass, so that a size which passes says nothing."""
+        return sum(self._fails(x) is False for x in self._draws(self.case)) > 1
 
     def _trial(self, case: Case) -> Trial:
         if (key := repr(case)) not in self._seen:
@@ -61,17 +71,17 @@ class Shrinker:
         )
 
     def _take(self, case: Case) -> bool:
-        if fails := bool(self._fails(case)):
+        # A fault of logic, at its edge, would be taken for rounding.
+        milder = self.found[0].is_suspect and not self._trial(case).is_suspect
+        if fails := bool(self._fails(case)) and not milder:
             self.found.append(self._trial(case))
         return fails
 
-    def _at(self, name: str, value: Any) -> Case:
+    def _at(self, name: str, value: Any, by_luck: bool = False) -> Case:
         """With hostile values at a small size, the first of a few draws that fails."""
         case = replace(self.case, sizes={**self.case.sizes, name: value})
-        if case.kind != VALUES or not (is_size(self.sizes[name]) and value < _FEW):
-            return case
-        draws = (replace(case, seed=case.seed + i) for i in range(_DRAWS))
-        return next(filter(self._fails, draws), case)
+        few = case.kind == VALUES and is_size(self.sizes[name]) and value < _FEW
+        return next(filter(self._fails, self._draws(case)), case) if few or by_luck else case
 
     def _drop_steps(self) -> None:
         if self.case.steps and not self._take(replace(self.case, steps=())):
@@ -104,10 +114,10 @@ class Shrinker:
             middle = at - 1 if step else (at + below) // 2
             below, step = below if self._take(self._at(name, values[middle])) else middle, 0
 
-    def _condition(self, name: str) -> str | None:
+    def _condition(self, name: str, by_luck: bool) -> str | None:
         values, least = self.sizes[name], self.case.sizes[name]
         if not is_size(values):
-            each = [self._fails(self._at(name, x)) for x in values]
+            each = [self._fails(self._at(name, x, by_luck)) for x in values]
             failing = (spelled(x) for x, one in zip(values, each, strict=True) if one)
             return f"only when {name} is {' or '.join(failing)}" if False in each else None
         options = [x for x in _probes(values) if x > least]

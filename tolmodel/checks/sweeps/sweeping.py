@@ -64,6 +64,8 @@ def sweep(
         raise TypeError(f"sweep has no option {name!r}. {suggestion(name, own + known)}")
     flake_rate = values.flake_rate(options.get("flake_rate", DEFAULT_FLAKE_RATE))
     count, seed = values.size(cases, "cases"), values.integer(seed, "seed")
+    if seed < 0:
+        raise ValueError(f"seed must not be negative; got {seed}")
     require_torch("sweep, even on a JAX function,")
     from tolmodel.checks.sweeps.inputs import Subject
     from tolmodel.checks.sweeps.searching import search

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tolmodel.checks.kernels import exemptions, kernel_call
 from tolmodel.checks.kernels.checking import check
+from tolmodel.checks.kernels.pairing import name_of
 from tolmodel.checks.kernels.report import Checked
 from tolmodel.checks.kernels.running import Returned
 from tolmodel.checks.sweeps import kinks
@@ -18,6 +19,7 @@ from tolmodel.checks.sweeps.hostile import wide_values
 from tolmodel.checks.sweeps.inputs import Inputs, Subject
 from tolmodel.checks.sweeps.variations import HISTORY, LAYOUT, PROPAGATION, VALUES, Case
 from tolmodel.errors import CheckFailed, NoUsefulTolerance
+from tolmodel.formats import fp32
 from tolmodel.tracing.program import Key
 from tolmodel.tracing.record.trees import replaced
 
@@ -51,12 +53,22 @@ class Trial:
     def failed(self) -> bool:
         return self.status in (Status.WRONG, Status.RAISED)
 
+    @property
+    def is_suspect(self) -> bool:
+        return self.checked is not None and self.checked.verdict == "suspect"
+
 
 class Unfit(Exception):
     """The case says nothing about the kernel."""
 
 
 def run(subject: Subject, case: Case, flake_rate: float) -> Trial:
+    trial = _run(subject, case, flake_rate)
+    subject.forget(but=case if trial.failed else None)
+    return trial
+
+
+def _run(subject: Subject, case: Case, flake_rate: float) -> Trial:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -74,9 +86,38 @@ def run(subject: Subject, case: Case, flake_rate: float) -> Trial:
             needed = trial.checked.error_budget
             if needed and needed <= HOSTILE_BUDGET * options.get("error_budget", 1):
                 return replace(trial, status=Status.ROUGH, reason=f"error_budget={needed:g}")
+            if _saturates(subject, trial, inputs):
+                reason = "the result saturates, and errs no more than it does on plain values"
+                return replace(trial, status=Status.ROUGH, reason=reason)
         if trial.failed and _is_at_a_kink(subject, trial, inputs, options):
             return Trial(case, Status.SKIPPED, "at ties or zeros, fn has several gradients")
         return trial
+
+
+def _saturates(subject: Subject, trial: Trial, inputs: Inputs) -> bool:
+    """Whether larger arguments only made a result too small for a bounded function's accuracy.
+
+    A sigmoid's gradient is y * (1 - y) in every framework, which is accurate only beside 1.
+    """
+    made, checked = subject.made(trial.case), trial.checked
+    assert checked is not None
+    if checked.mismatches or trial.case.name not in ("scale", "mean", "outliers"):
+        return False
+    if trial.case.name == "scale" and trial.case.steps[0].amount[0] < 1:
+        return False
+    plain = subject.reference(Inputs({**made.tree, "grad_outputs": inputs.grad_outputs}))
+    results = {name_of(key, plain): x for key, x in plain.tensors.items() if x.is_floating_point()}
+    for one in (x for x in checked.results if x.failure):
+        if one.name not in results or one.largest_error is None:
+            return False
+        sizes = wide_values(x := results[one.name]).nan_to_num_(0, 0, 0).abs_()
+        if one.verdict == "inaccurate":
+            allowed = HOSTILE_BUDGET * torch.finfo(x.dtype).eps * sizes.max()
+        else:  # Other mathematics gets no more than a library's functions differ by.
+            allowed = min(torch.finfo(x.dtype).eps, fp32.eps) * sizes.median()
+        if one.largest_error > allowed:
+            return False
+    return True
 
 
 def _is_at_a_kink(subject: Subject, trial: Trial, inputs: Inputs, options: dict[str, Any]) -> bool:
