@@ -180,7 +180,7 @@ def _blindness(done: list[Trial]) -> str | None:
     """Why little was seen, if so. Hostile values often leave a result all zeros, or all rounding,
     so the others decide."""
     ran = [x for x in done if x.status in (Status.PASSED, Status.UNCLEAR)]
-    deciding = [x for x in ran if x.case.kind != VALUES] or ran or done
+    deciding = [x for x in ran if not x.case.is_hostile] or ran or done
     reasons = Counter(x.reason for x in deciding if x.status is not Status.PASSED)
     return reasons.most_common()[0][0] if 2 * reasons.total() > len(deciding) else None
 

@@ -82,16 +82,28 @@ def _run(subject: Subject, case: Case, flake_rate: float) -> Trial:
             lenient = {k: x for k, x in options.items() if k not in _OF_THE_KERNEL}
             if _checked(subject.fn, subject.fn, case, inputs, lenient).failed:
                 return Trial(case, Status.SKIPPED, "fn's own results depend on its other calls")
-        if trial.failed and case.kind == VALUES and trial.checked is not None:
-            needed = trial.checked.error_budget
-            if needed and needed <= HOSTILE_BUDGET * options.get("error_budget", 1):
-                return replace(trial, status=Status.ROUGH, reason=f"error_budget={needed:g}")
-            if _saturates(subject, trial, inputs):
-                reason = "the result saturates, and errs no more than it does on plain values"
-                return replace(trial, status=Status.ROUGH, reason=reason)
+        if case.is_hostile and (reason := _rough(subject, trial, inputs, options)):
+            return replace(trial, status=Status.ROUGH, reason=reason)
         if trial.failed and _is_at_a_kink(subject, trial, inputs, options):
             return Trial(case, Status.SKIPPED, "at ties or zeros, fn has several gradients")
         return trial
+
+
+def _rough(subject: Subject, trial: Trial, inputs: Inputs, options: dict[str, Any]) -> str:
+    """Why a failure on hostile values is no fault, if it is not."""
+    if not trial.failed or trial.checked is None:
+        return ""
+    if needed := trial.checked.error_budget:
+        budget = HOSTILE_BUDGET * options.get("error_budget", 1)
+        lenient = options | {"error_budget": budget}
+        # A kernel that was taken for a 16-bit accumulator has its need stated against fn's bands.
+        if (
+            needed <= budget
+            or not _checked(subject.kernel, subject.fn, trial.case, inputs, lenient).failed
+        ):
+            return f"error_budget={min(needed, budget):g}"
+    saturates = "the result saturates, and errs no more than it does on plain values"
+    return saturates * _saturates(subject, trial, inputs)
 
 
 def _saturates(subject: Subject, trial: Trial, inputs: Inputs) -> bool:

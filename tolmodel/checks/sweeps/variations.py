@@ -102,6 +102,11 @@ class Case:
     def kind(self) -> str:
         return self.steps[0].variation.kind if self.steps else SIZES
 
+    @property
+    def is_hostile(self) -> bool:
+        """Whether it changes the values, as a broadcast does too."""
+        return self.kind == VALUES or self.name == "broadcast"
+
     def __str__(self) -> str:
         sizes = ", ".join(f"{name}={spelled(x)}" for name, x in self.sizes.items())
         return ", ".join(filter(None, (sizes, *map(str, self.steps)))) or "the arguments as made"
