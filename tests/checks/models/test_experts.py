@@ -118,3 +118,55 @@ def test_steps_of_a_router_that_always_picks_the_same_experts():
     block = candidate[0]
     candidate.forward = lambda x: torch.cat([block(y) for y in x.split([4, 1, 1], 1)], 1)
     assert "0.router" in clean(locate(candidate, model, x))
+
+
+class Dense(nn.Module):
+    """Every expert sees every row, and is given the routing weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.act = nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH) / 6), nn.SiLU()
+
+    def forward(self, x, chosen, weights):
+        each = self.act(x @ self.weight)
+        return (each[chosen, torch.arange(len(x))[:, None]] * weights[..., None]).sum(1)
+
+
+def dense_mixtures():
+    def forward(self, x):
+        weights, chosen = self.router(flat := x.flatten(0, 1))
+        return self.experts(flat, chosen, weights).view_as(x)
+
+    _, model, x = mixtures()
+    model[0].experts, model[0].__class__ = (
+        Dense().to(BF16),
+        type("", (Mixture,), {"forward": forward}),
+    )
+    return copy.deepcopy(model), model, x
+
+
+def test_the_gradient_of_routing_weights_may_lie_in_any_order():
+    candidate, model, x = dense_mixtures()
+    candidate[0].router.order = lambda weights, chosen: (weights.flip(1), chosen.flip(1))
+    clean(locate(candidate, model, x, gradients=True))
+
+
+def test_steps_of_decoding_behind_an_axis_of_experts():
+    candidate, model, x = dense_mixtures()
+    block = candidate[0]
+    candidate.forward = lambda x: torch.cat([block(y) for y in x.split([14, 1, 1], 1)], 1)
+    assert "0.experts.act" in clean(locate(candidate, model, x))
+
+
+def test_near_ties_do_not_excuse_the_weights_of_a_router_that_chose_alike():
+    def grouped(self, x):
+        scores = F.linear(x, self.weight).mul(2**-7).sigmoid()
+        group = scores.view(-1, 2, 2).amax(-1).argmax(-1, keepdim=True)
+        chosen = scores.where(torch.arange(EXPERTS) // 2 == group, 0).topk(1).indices
+        return self.order(scores.gather(1, chosen), chosen)
+
+    _, model, x = mixtures()
+    model[0].router.__class__ = type("", (Router,), {"forward": grouped})
+    candidate = copy.deepcopy(model)
+    candidate[0].router.order = lambda weights, chosen: (weights * 0.3, chosen)
+    assert locate(candidate, model, x).first == "0.router"

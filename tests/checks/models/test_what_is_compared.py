@@ -127,3 +127,13 @@ def test_an_output_in_eight_bits():
 
     model = nn.Sequential(nn.Linear(32, 32), Quantiser()).to(BF16)
     assert locate(model, model, torch.randn(16, 32).to(BF16)).first is None
+
+
+def test_the_complement_of_a_mask_is_exact():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            hidden = 1.0 - (torch.arange(16) < 12).to(x.dtype)
+            return (super().forward(x) + hidden * torch.finfo(x.dtype).min).softmax(-1)
+
+    model = Masked(16, 16)
+    assert locate(model, model, torch.randn(8, 16)).verdict == "noise"

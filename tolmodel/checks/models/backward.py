@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tolmodel.checks.models import layouts, taps, verdicts
+from tolmodel.checks.models import layouts, rows, taps, verdicts
+from tolmodel.checks.models.choices import CHOICE
 from tolmodel.checks.models.frames import Frame, equal
 from tolmodel.checks.models.located import Compared, title
 from tolmodel.checks.models.outputs import is_dense, tensors_of
-from tolmodel.checks.models.replay import Replay
+from tolmodel.checks.models.replay import ORDER, Replay
 from tolmodel.checks.models.routes import CallKey
 from tolmodel.checks.models.simulation import Simulated
 from tolmodel.model.allowances import AVERAGES_MARGIN
@@ -65,6 +66,10 @@ class Backward:
         ]
 
     def enter(self, frame: Frame, module: Any, args: Any, kwargs: Any, first: Tensor | None) -> Any:
+        with aside():
+            given = (x for x in (*args, *kwargs.values()) if is_dense(x) and x.ndim > 1)
+            lists = (x for x in given if not x.is_floating_point())
+            frame.slots = [x.shape for x in lists if self.replay.marks(x, CHOICE, ORDER)]
         frame.entry = self.taps.enter(module, args, kwargs, partial(self._watch, frame), first)
         return frame.entry.args, frame.entry.kwargs
 
@@ -169,6 +174,11 @@ class Backward:
                 return None
             if (actual := self._theirs(frame, label, gradient)) is None:
                 return None
+            if name and actual.shape in frame.slots:
+                # The candidate's routing weights may lie in another order, which is not recorded.
+                actual = actual.gather(
+                    -1, rows.same_order(self.replay.current(gradient).cpu(), actual)
+                )
             real = None if kind == taps.SHARE else frame.padding.real(actual.shape)
             exact = None
             if not frame.accepted:

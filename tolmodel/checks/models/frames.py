@@ -1,6 +1,6 @@
 """One call of the model, and the candidate's tensors in that call's own layout."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -33,11 +33,13 @@ class Frame:
     # up, where each lies among all the rows of `calls`.
     unordered: bool = False
     places: Tensor | None = None
-    # How many sequences its steps of decoding interleave, once that is known.
-    batch: int | None = None
+    # How many sequences its steps of decoding interleave on each axis, once that is known.
+    batches: Mapping[int, int] | None = None
     # The candidate's label for each output, and for some the order of its choices in each row.
     labels: dict[str, str] = field(default_factory=dict)
     orders: dict[str, Tensor] = field(default_factory=dict)
+    # The shapes of the lists of choices that it is given, as experts are.
+    slots: Collection[torch.Size] = ()
     # How its own code did, as seen in what it passed to other modules.
     passed_on: list[Compared] = field(default_factory=list)
     entry: Entry | None = None
@@ -45,7 +47,7 @@ class Frame:
     def fitted(self, pieces: list[Tensor], like: Tensor, label: str | None = None) -> Tensor | None:
         """One piece from each of `calls`, arranged as `like` is. `label` names an output."""
         if self.places is None:
-            found = layouts.fitted(pieces, like.cpu(), self.padding, self.batch)
+            found = layouts.fitted(pieces, like.cpu(), self.padding, self.batches)
         else:
             whole = rows.stacked(pieces, like.shape[-1]) if like.ndim == 2 else None
             fits = (
@@ -72,7 +74,7 @@ class Frame:
         ]
         if self.input is not None and len(inputs := self.inputs) == len(self.calls):
             tensors.append((inputs, self.input.cpu()))
-        self.batch = layouts.batch_of(tensors, self.padding)
+        self.batches = layouts.batches_of(tensors, self.padding)
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -2,9 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate, product
 from operator import mul
 from typing import Any
@@ -170,11 +170,14 @@ def _spread(mask: Tensor, shape: torch.Size, new: int) -> Tensor | None:
 
 
 def fitted(
-    pieces: list[Tensor], like: Tensor, padding: Padding | None, batch: int | None = None
+    pieces: list[Tensor],
+    like: Tensor,
+    padding: Padding | None,
+    batches: Mapping[int, int] | None = None,
 ) -> Tensor | None:
     """The candidate's calls as one tensor that matches `like`, the model's; None if they cannot.
 
-    `batch` is as `batch_of` gives it.
+    `batches` is as `batches_of` gives it.
     """
     pieces = [x.to(like.device) for x in pieces]
     if len(pieces) > 1 and pieces[0].shape == like.shape:
@@ -185,10 +188,10 @@ def fitted(
     whole = _joined(pieces, like.shape)
     fits = whole is not None and _same_axes(whole.shape, like.shape)
     given = whole.reshape(like.shape) if whole is not None and fits else None
-    if batch is None and len(pieces) > 1:
-        batch = batch_of([(pieces, like)], padding)
-    if batch and len(pieces) > 1 and batch in _batches(pieces, like.shape):
-        given = _interleaved(pieces, batch)
+    if (axis := _short_axis(pieces, like.shape)) is not None:
+        batch = (batches or {}).get(axis) or batches_of([(pieces, like)], padding).get(axis)
+        if batch in _batches(pieces, like.shape):
+            given = _interleaved(pieces, axis, batch)
     ways = [] if given is None else [given]
     if real is not None and real.shape == (*like.shape[:2], 1):
         ways += _repadded(pieces, whole, like, real[..., 0])
@@ -209,44 +212,59 @@ def fitted(
     return ways[best] if distance < _RELATED else given
 
 
-def batch_of(tensors: list[tuple[list[Tensor], Tensor]], padding: Padding | None) -> int | None:
-    """How many sequences each step of decoding holds, where a module sees the batch and the tokens
-    as one axis. All of a call's tensors decide together, each as its pieces and the model's."""
-    tensors = [(pieces, like) for pieces, like in tensors if _batches(pieces, like.shape)]
+def batches_of(
+    tensors: list[tuple[list[Tensor], Tensor]], padding: Padding | None
+) -> dict[int, int]:
+    """How many sequences each step of decoding holds, for each axis on which a module sees the
+    batch and the tokens as one. All of a call's tensors decide together, each as its pieces and the
+    model's."""
     # A router's choices and their weights may be in any order within a row.
     listed = [like.shape for _, like in tensors if not like.is_floating_point()]
+    along: dict[int, list[tuple[list[Tensor], Tensor]]] = {}
+    for pieces, like in tensors:
+        if _batches(pieces, like.shape):
+            along.setdefault(_short_axis(pieces, like.shape) or 0, []).append((pieces, like))
 
-    def distance(batch: int) -> float:
+    def distance(axis: int, batch: int) -> float:
         total = 0.0
-        for pieces, like in tensors:
-            sides = _interleaved(pieces, batch).to(like.device), like
+        for pieces, like in along[axis]:
+            sides = _interleaved(pieces, axis, batch).to(like.device), like
             x, y = (z.sort().values if like.ndim > 1 and like.shape in listed else z for z in sides)
             total += _distance(x, y, padding.real(like.shape) if padding else None)
         return total
 
-    common = [set(_batches(pieces, like.shape)) for pieces, like in tensors]
-    return min(sorted(set.intersection(*common)), key=distance) if common else None
+    found = {}
+    for axis, some in along.items():
+        common = sorted(set.intersection(*({*_batches(x, like.shape)} for x, like in some)))
+        found[axis] = min(common, key=partial(distance, axis)) if len(common) > 1 else 1
+    return found
 
 
 def _batches(pieces: list[Tensor], shape: torch.Size) -> list[int]:
-    if len(pieces) < 2 or not shape or any(not x.ndim or x.shape[1:] != shape[1:] for x in pieces):
+    if len(pieces) < 2 or (axis := _short_axis(pieces, shape)) is None:
         return []
-    common = math.gcd(*map(len, pieces)) if sum(map(len, pieces)) == shape[0] else 0
+    lengths = [x.shape[axis] for x in pieces]
+    common = math.gcd(*lengths) if sum(lengths) == shape[axis] else 0
     return [n for n in range(1, common + 1) if not common % n]
 
 
-def _interleaved(pieces: list[Tensor], batch: int) -> Tensor:
-    return torch.cat([x.unflatten(0, (batch, len(x) // batch)) for x in pieces], 1).flatten(0, 1)
+def _interleaved(pieces: list[Tensor], axis: int, batch: int) -> Tensor:
+    steps = [x.unflatten(axis, (batch, x.shape[axis] // batch)) for x in pieces]
+    return torch.cat(steps, axis + 1).flatten(axis, axis + 1)
+
+
+def _short_axis(pieces: list[Tensor], shape: torch.Size) -> int | None:
+    if any(x.ndim != len(shape) for x in pieces):
+        return None
+    short = {axis for x in pieces for axis, size in enumerate(shape) if x.shape[axis] != size}
+    return short.pop() if len(short) == 1 else None
 
 
 def _joined(pieces: list[Tensor], shape: torch.Size) -> Tensor | None:
     """Steps of decoding, or parts of the batch, along the one axis that is short."""
     if len(pieces) == 1:
         return pieces[0]
-    if any(x.ndim != len(shape) for x in pieces):
-        return None
-    short = {axis for x in pieces for axis, size in enumerate(shape) if x.shape[axis] != size}
-    whole = torch.cat(pieces, *short) if len(short) == 1 else None
+    whole = None if (axis := _short_axis(pieces, shape)) is None else torch.cat(pieces, axis)
     return whole if whole is not None and whole.shape == shape else None
 
 

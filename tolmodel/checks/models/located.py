@@ -135,7 +135,9 @@ class Located(Judgement):
                 f"and of {weakest.smallest_gain:.2g} in the least sensitive, {_label(weakest)}."
             )
         if self.not_compared:
-            lead.append(f"{len(self.not_compared)} modules or weights could not be compared.")
+            count = len(self.not_compared)
+            what = "modules or weights" if count > 1 else "module or weight"
+            lead.append(f"{count} {what} could not be compared.")
         if self.differences and not suspects:
             lead.append(f"Yet the two differ, as listed below. {HIDDEN}")
         lead.append(

@@ -34,6 +34,21 @@ class Doubt:
     outputs: Mapping[str, Tensor]
     real: Mapping[str, Tensor | None]
     failed: Mapping[str, Tensor]
+    # The outputs that list the choices, as a router's do.
+    routes: tuple[str, ...]
+
+    def same_routes(self, own: Mapping[str, Tensor], rows: int) -> Tensor:
+        """The rows in which the candidate is seen to choose as the model does."""
+        each = [
+            (own[path].sort().values == x.sort().values).reshape(rows, -1).all(1)
+            for path in self.routes
+            if _has_rows(x := self.outputs[path], rows)
+            and path in own
+            and own[path].shape == x.shape
+        ]
+        return (
+            torch.stack(each).all(0) if each else torch.zeros(rows, dtype=torch.bool, device="cpu")
+        )
 
     def distances(
         self, one: Mapping[str, Tensor], other: Mapping[str, Tensor], rows: int
@@ -108,7 +123,8 @@ class _Search:
                 continue
             failed |= x.reshape(self.rows, -1).any(1)
         several = self.rows == 1 or len({i for i, _ in self.trials}) > 1
-        return bool(several and failed.any() and (self.best <= _SEVERAL * self.reach)[failed].all())
+        near = (self.best <= _SEVERAL * self.reach) & ~self.doubt.same_routes(self.first, self.rows)
+        return bool(several and failed.any() and near[failed].all())
 
 
 def nearer_choices(

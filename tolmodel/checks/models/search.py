@@ -165,6 +165,9 @@ def search(
         elif len(found) == 1 and found[0].verdict != "suspect":
             cause = f"{ends.cause}; the fault lies at or before {title(found[0].name)}"
             found = [replace(found[0], verdict="suspect", cause=cause, or_earlier=True)]
+        elif all(x.verdict == "noise" for x in found):
+            cause = f"no module fails by itself, but end to end {ends.cause}"
+            found.append(Compared("", math.nan, "unclear", math.inf, cause=cause))
 
     theirs = modules_of(candidate)
     twins = {
@@ -180,6 +183,8 @@ def search(
         unmatched += _unused(given, new_names, recorded, gradients, weights, walk.labels)
     texts = {name: tuple(x.text for x in some) for name, some in differing.items()}
     assumptions = _assumptions(reference, platform, padding)
+    if walk.replay.choices.imposed:
+        assumptions += ("The model takes the candidate's routes at near-ties, end to end too",)
     result = Located(
         (*found,), reasons, (*unmatched,), options.flake_rate, assumptions, texts, ends
     )
@@ -253,7 +258,7 @@ def _walks(
 def _excused(found: Compared) -> Compared:
     cause = (
         "the rows that are off have near-ties in a router's choices, which can move them as far; "
-        "record the routers' outputs"
+        "compare the routers' outputs too, or run both in float32"
     )
     return replace(found, verdict="unclear", cause=cause)
 

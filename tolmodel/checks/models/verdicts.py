@@ -106,7 +106,9 @@ def _gain_on_eager(found: Comparison, simulation: Simulation, real: Tensor | Non
         return 0.0
     runs = (split(x, truth) for x in one.errors)
     gains, rests = (math.hypot(*x) for x in zip(*runs, strict=True))
-    same = unshared < split(simulation.eager, truth)[1] / 2
+    # A result that is mostly error, as a gradient that vanishes is, has no gain to speak of.
+    own = split(simulation.eager, truth)[1]
+    same = unshared < min(own, abs(factor - 1)) / 2 and own < GROSS
     return factor - 1 if same and gains**2 < _SHARED * (gains**2 + rests**2) else 0.0
 
 

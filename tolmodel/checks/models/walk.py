@@ -190,8 +190,10 @@ class Walk:
         choices = {int(i) for path in matched for i in self.replay.marks(tensors[path], CHOICE)}
         if choices and any(x.verdict != "noise" for x in found) and not frame.unordered:
             reals = {path: self.padding.real(x.shape) for path, x in matched.items()}
+            integers = (path for path in matched if not tensors[path].is_floating_point())
+            listing = tuple(path for path in integers if self.replay.marks(tensors[path], CHOICE))
             self.doubts[frame.name, frame.number] = Doubt(
-                (*sorted(choices),), matched, reals, failed
+                (*sorted(choices),), matched, reals, failed, listing
             )
         return found, planted
 

@@ -1,4 +1,6 @@
-"""Arithmetic on the whole numbers that round and floor give, as in a quantiser. It is exact."""
+"""Arithmetic on the whole numbers that round and floor give, as in a quantiser. It is exact,
+as is the complement of a mask.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,7 +35,9 @@ def refine(node: Node, current: Callable[[], tuple[dict[str, Any], Any]]) -> Non
     if node.name in _ROUNDING and not node.arguments.get("decimals"):
         store.whole, store.rounded_by = rest, node
         return
-    if not (decided and node.name in (*_ARITHMETIC, *_SELECTING)):
+    # Any error in 1 - mask would be multiplied by the format's largest value.
+    inverts = node.name == "rsub" and not (node.before.roundings or node.before.jumps)
+    if not (inverts or (decided and node.name in (*_ARITHMETIC, *_SELECTING))):
         store.whole, store.rounded_by = False, None
         return
     own, result = current()
@@ -50,6 +54,7 @@ def refine(node: Node, current: Callable[[], tuple[dict[str, Any], Any]]) -> Non
     # Less one, so that there is room for a decision that falls the other way.
     exact = largest < 2 ** min(fmt.precision, view.format.precision) - 1
     node.formats[0] = None
+    node.allowances = () if inverts else node.allowances
     node.rule = Rule("exact", None if exact else round_large, jump=node.rule.jump)
     # A kernel may add the zero point before it rounds, which moves values that are near a tie.
     for first in earlier if node.name in ("add", "sub", "rsub") else ():
