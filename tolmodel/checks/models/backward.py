@@ -27,8 +27,8 @@ from tolmodel.tracing.record.isolation import aside
 # The kind of mark on what comes from a wrong gradient at some module's output.
 _WRONG = "wrong gradient"
 # What is left of a sum that cancels is the error of its planted terms. The runs round each of those
-# once, and the candidate's own module a few times: 16 roundings make 4 times as much.
-_ROUNDED_INPUTS = 4
+# once, and the candidate's own module for each term of its sums: 64 roundings make 8 times as much.
+_ROUNDED_INPUTS = 8
 
 
 @dataclass(frozen=True)

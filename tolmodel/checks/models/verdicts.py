@@ -25,7 +25,7 @@ _NEAR = 0.25
 # Four constants that are rounded to bfloat16 scale a result by at most this.
 _CONSTANTS = 4 * bf16.unit_roundoff
 # Where more of the simulated errors' energy than this is a gain, one shared factor may err by much.
-_SHARED = 1 / 8
+_SHARED = 1 / 3
 _SAMPLE = 2**12
 
 
@@ -97,12 +97,13 @@ def _gain_on_eager(found: Comparison, simulation: Simulation, real: Tensor | Non
 
     def split(x: Tensor, along: Tensor) -> tuple[float, float]:
         """The multiple of `along` in it, and the norm of the rest over that of `along`."""
-        x, along = (y.take(places).to(truth).where(compared, 0) for y in (x, along))
+        x, along = (y.reshape(-1)[places].to(truth).where(compared, 0) for y in (x, along))
         gain = (x * along).sum() / along.square().sum()
         return float(gain), float((x - gain * along).norm() / along.norm())
 
     factor, unshared = split(found.actual, simulation.eager)
-    if not min(abs(factor - 1), abs(split(found.actual, truth)[0] - 1)) > _CONSTANTS:
+    # A candidate that only lacks a gain of eager torch's is the more accurate of the two.
+    if not min(abs(factor - 1), 2 * abs(split(found.actual, truth)[0] - 1)) > _CONSTANTS:
         return 0.0
     runs = (split(x, truth) for x in one.errors)
     gains, rests = (math.hypot(*x) for x in zip(*runs, strict=True))
