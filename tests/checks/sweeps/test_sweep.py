@@ -234,6 +234,18 @@ def test_a_saturated_gradient_is_rough_and_a_tiny_argument_must_keep_its_digits(
     failure(lambda x: x.exp() - 1, torch.expm1, vary="scale", cases=6)
 
 
+def test_a_running_sum_may_carry_an_outliers_rounding_to_its_neighbours():
+    def from_the_total(x):
+        return x.sum(-1, keepdim=True) - x.cumsum(-1) + x
+
+    def fn(x):
+        return x.flip(-1).cumsum(-1).flip(-1)
+
+    made = (make(6, 24).index_fill_(1, torch.tensor(23), 8),)
+    report = tolmodel.sweep(from_the_total, fn, made, vary="outliers", cases=2)
+    assert "largest results" in report.rough[0][1]
+
+
 def test_a_failure_by_luck_gets_no_rule_for_sizes_and_make_may_have_its_own_generator():
     rng = torch.Generator().manual_seed(0)
 

@@ -82,7 +82,7 @@ def compare(
     Only positions that are `real` are compared.
     """
     if _is_reproduced(actual, simulation.eager, real):
-        found = _sampled(actual, simulation.at_least(_FEW_RUNS), real, rate)
+        found = _sampled(actual, simulation.at_least(_FEW_RUNS), real, rate / 2)
         if found.compared and found.outcome.passed and not _is_doubtful(found.outcome):
             return found
     found = _compare(actual, one := simulation.at_least(RUNS), real, rate / 2, ranks)

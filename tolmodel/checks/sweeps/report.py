@@ -36,7 +36,7 @@ class Swept(Judgement):
 
     `skipped` are the cases that fn did not survive, `refused` those where the kernel raised an
     error for a layout or a NaN, and `unclear` those where a gross fault could hide. `rough` are
-    hostile values on which the same mathematics errs a few times more than fn does, or saturates.
+    hostile values on which the same mathematics errs a few times more than fn, or only where small.
     `unseen` says what was not tried. `smallest_gain` is the median of `check`'s over the cases with
     plain values.
     """

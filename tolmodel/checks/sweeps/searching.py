@@ -12,6 +12,7 @@ from tolmodel.checks.kernels.effort import Effort, limited_to
 from tolmodel.checks.sweeps import planning, reproducing, trials
 from tolmodel.checks.sweeps.inputs import Subject
 from tolmodel.checks.sweeps.report import Failure, Swept
+from tolmodel.checks.sweeps.roughness import HOSTILE_BUDGET
 from tolmodel.checks.sweeps.shrinking import Shrinker
 from tolmodel.checks.sweeps.trials import Status, Trial
 from tolmodel.checks.sweeps.variations import LAYOUT, SIZES, VALUES, VARIATIONS, Case, spelled
@@ -24,7 +25,7 @@ _PATTERN = 16
 # A planned case is tried in at most so many forms.
 _ATTEMPTS = 3
 # An error that grows with the amount is then far past the budget for hostile values.
-_HARSHER = trials.HOSTILE_BUDGET**3
+_HARSHER = HOSTILE_BUDGET**3
 Sizes = Mapping[str, Sequence[Any]]
 
 

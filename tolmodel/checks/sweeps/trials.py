@@ -11,24 +11,19 @@ from torch import Tensor
 
 from tolmodel.checks.kernels import exemptions, kernel_call
 from tolmodel.checks.kernels.checking import check
-from tolmodel.checks.kernels.pairing import name_of
 from tolmodel.checks.kernels.report import Checked
 from tolmodel.checks.kernels.running import Returned
 from tolmodel.checks.sweeps import kinks
 from tolmodel.checks.sweeps.hostile import wide_values
 from tolmodel.checks.sweeps.inputs import Inputs, Subject
+from tolmodel.checks.sweeps.roughness import HOSTILE_BUDGET, in_small_results
 from tolmodel.checks.sweeps.variations import HISTORY, LAYOUT, PROPAGATION, VALUES, Case
 from tolmodel.errors import CheckFailed, NoUsefulTolerance
-from tolmodel.formats import fp32
 from tolmodel.tracing.program import Key
 from tolmodel.tracing.record.trees import replaced
 
 # The options of `check` that say how the kernel rounds, which fn need not follow.
 _OF_THE_KERNEL = "fused", "like", "rounding", "random_bits"
-# Hostile values make one step's roundings outweigh all others, and another order of the same
-# mathematics may have several times as many there. Errors add in squares, so this allows 16 for
-# each of fn's. A formula that is unstable on such values errs by orders of magnitude more.
-HOSTILE_BUDGET = 4
 
 
 class Status(Enum):
@@ -102,34 +97,7 @@ def _rough(subject: Subject, trial: Trial, inputs: Inputs, options: dict[str, An
             or not _checked(subject.kernel, subject.fn, trial.case, inputs, lenient).failed
         ):
             return f"error_budget={min(needed, budget):g}"
-    saturates = "the result saturates, and errs no more than it does on plain values"
-    return saturates * _saturates(subject, trial, inputs)
-
-
-def _saturates(subject: Subject, trial: Trial, inputs: Inputs) -> bool:
-    """Whether larger arguments only made a result too small for a bounded function's accuracy.
-
-    A sigmoid's gradient is y * (1 - y) in every framework, which is accurate only beside 1.
-    """
-    made, checked = subject.made(trial.case), trial.checked
-    assert checked is not None
-    if checked.mismatches or trial.case.name not in ("scale", "mean", "outliers"):
-        return False
-    if trial.case.name == "scale" and trial.case.steps[0].amount[0] < 1:
-        return False
-    plain = subject.reference(Inputs({**made.tree, "grad_outputs": inputs.grad_outputs}))
-    results = {name_of(key, plain): x for key, x in plain.tensors.items() if x.is_floating_point()}
-    for one in (x for x in checked.results if x.failure):
-        if one.name not in results or one.largest_error is None:
-            return False
-        sizes = wide_values(x := results[one.name]).nan_to_num_(0, 0, 0).abs_()
-        if one.verdict == "inaccurate":
-            allowed = HOSTILE_BUDGET * torch.finfo(x.dtype).eps * sizes.max()
-        else:  # Other mathematics gets no more than a library's functions differ by.
-            allowed = min(torch.finfo(x.dtype).eps, fp32.eps) * sizes.median()
-        if one.largest_error > allowed:
-            return False
-    return True
+    return in_small_results(subject, trial.case, trial.checked, inputs)
 
 
 def _is_at_a_kink(subject: Subject, trial: Trial, inputs: Inputs, options: dict[str, Any]) -> bool:
