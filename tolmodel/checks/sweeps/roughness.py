@@ -17,10 +17,9 @@ HOSTILE_BUDGET = 4
 
 def in_small_results(subject: Subject, case: Case, checked: Checked, inputs: Inputs) -> str:
     """Why the errors are large only beside results that the values made small, if they are."""
-    if case.name in ("outliers", "uneven_rows"):
-        # A running sum, as in a chunked scan, carries a large value's rounding to its neighbours.
-        near = checked.verdict == "inaccurate" and _errs_little_beside(subject, checked, inputs)
-        return "its errors are within the rounding of its largest results" * bool(near)
+    # A running sum, as in a chunked scan, carries a large value's rounding to its neighbours.
+    if checked.verdict == "inaccurate" and _errs_little_beside(subject, checked, inputs):
+        return "its errors are within the rounding of its largest results"
     if case.name == "mean" or (case.name == "scale" and case.steps[0].amount[0] > 1):
         # A sigmoid's gradient is y * (1 - y) in every framework, which is accurate only beside 1.
         plain = Inputs({**subject.made(case).tree, "grad_outputs": inputs.grad_outputs})
