@@ -236,13 +236,12 @@ def test_a_saturated_gradient_is_rough_and_a_tiny_argument_must_keep_its_digits(
 
 def test_a_running_sum_may_carry_an_outliers_rounding_to_its_neighbours():
     def from_the_total(x):
-        return x.sum(-1, keepdim=True) - x.cumsum(-1) + x
+        return x.sum(-1, keepdim=True) - x.cumsum(-1) + x if x.max() > 100 else fn(x)
 
     def fn(x):
         return x.flip(-1).cumsum(-1).flip(-1)
 
-    made = (make(6, 24).index_fill_(1, torch.tensor(23), 8),)
-    report = tolmodel.sweep(from_the_total, fn, made, vary="outliers", cases=2)
+    report = tolmodel.sweep(from_the_total, fn, partial(make, 12, 4), vary="outliers", cases=2)
     assert "largest results" in report.rough[0][1]
 
 
@@ -268,7 +267,9 @@ def test_a_result_that_rounds_to_zero_has_no_gain():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tolmodel.ToleranceWarning)
-        report = tolmodel.check(lambda x: (-x).exp().log1p().mean() * 0, fn, make(1, 2).half() + 19)
+        report = tolmodel.check(
+            lambda x: (-x).exp().log1p().mean() * 0, fn, torch.full((2,), 19.0).half()
+        )
     assert report.verdict != "suspect"
 
 
