@@ -177,3 +177,30 @@ def test_a_gain_shows_through_a_long_16_bit_sum_that_the_candidate_shares_with_e
     found = locate(candidate, model, x, gradients=True)
     assert found.first == "0"
     assert "roundings and all, times 1.02" in found.cause
+
+
+class Gated(nn.Linear):
+    wide = False
+
+    def forward(self, x):
+        y = F.linear(x.float(), self.weight.float()) if self.wide else x @ self.weight.T
+        return (y * (y[:, :1] > 1)).to(x.dtype)
+
+
+def test_a_threshold_that_rounding_flips_accuses_no_gradient():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(Gated(16, 16, bias=False)).bfloat16(), torch.randn(32, 16).bfloat16()
+    # In the first row, 1 + 2^-9 is over the threshold only in float32.
+    model[0].weight.data[0], x[0, :2] = (torch.arange(16) < 2), torch.tensor([1, 2**-9])
+    candidate = copy.deepcopy(model)
+    candidate[0].wide = True
+    with pytest.warns(ToleranceWarning, match="flips a decision"):
+        found = locate(candidate, model, x, gradients=True)
+    assert found.first is None
+
+
+def test_gradients_that_underflow_ask_for_a_scaled_loss():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 16)).half(), torch.randn(8, 16).half()
+    with pytest.warns(ToleranceWarning, match="scale the loss"):
+        locate(model, model, x, loss=lambda y: y.float().sum() * 2**-24)

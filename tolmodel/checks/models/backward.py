@@ -237,6 +237,9 @@ class Backward:
             return None
         if found.verdict == "unclear" and found.used <= 1 and _vanishes(one.latest):
             found = Compared("", found.ratio, "noise", math.inf, used=found.used)
+        elif found.verdict == "unclear" and found.used <= 1 and _underflows(one.latest):
+            cause = "it underflows, so a gross fault would pass: scale the loss up with loss="
+            found = replace(found, cause=cause)
         if marks := self.replay.marks(gradient, _WRONG):
             wrong = self._arrived[min(map(int, marks))]
             if found.verdict == "suspect" or (wrong.near and found.ratio > AVERAGES_MARGIN):
@@ -271,8 +274,11 @@ def _vanishes(one: Simulated) -> bool:
     """Whether it is zero but for rounding, as the gradient of attention's key bias is. No gain
     shows in that, and none matters. One that underflows is another matter."""
     errors = one.errors[0].to(one.exact)
-    underflows = errors.abs().max() <= one.format.smallest_normal * one.format.eps
-    return bool(one.exact.norm() <= errors.norm() * _ROUNDED_INPUTS and not underflows)
+    return bool(one.exact.norm() <= errors.norm() * _ROUNDED_INPUTS) and not _underflows(one)
+
+
+def _underflows(one: Simulated) -> bool:
+    return bool(one.errors[0].abs().max() <= one.format.smallest_normal * one.format.eps)
 
 
 def _key(frame: Frame) -> CallKey:

@@ -148,7 +148,8 @@ def search(
     ]
     frozen = []
     if walk.backward:
-        found += walk.backward.compared
+        flipped = [x.name for x in found if x.verdict == "unclear" and x.used > 1]
+        found += [_after_flips(x, flipped) for x in walk.backward.compared]
         trained = {plain_name(x) for x, weight in model.named_parameters() if weight.requires_grad}
         frozen = sorted(trained - {*gradients})
         reasons |= dict.fromkeys(frozen, "the candidate has no gradient for it")
@@ -260,6 +261,15 @@ def _excused(found: Compared) -> Compared:
         "the rows that are off have near-ties in a router's choices, which can move them as far; "
         "compare the routers' outputs too, or run both in float32"
     )
+    return replace(found, verdict="unclear", cause=cause)
+
+
+def _after_flips(found: Compared, flipped: list[str]) -> Compared:
+    """Where a forward pass may have decided otherwise, the gradients are another function's."""
+    inside = (x for x in flipped if not x or f"{found.name}.".startswith(f"{x}."))
+    if found.verdict != "suspect" or (name := next(inside, None)) is None:
+        return found
+    cause = f"the forward pass of {title(name)} is unclear, and may explain this: {found.cause}"
     return replace(found, verdict="unclear", cause=cause)
 
 
