@@ -15,10 +15,11 @@ from tolmodel.judge.arrays import as_grid, sampled_places
 from tolmodel.judge.expected import Expected, Rounding
 from tolmodel.judge.outcome import Outcome
 from tolmodel.tracing.record.copies import same_bits
+from tolmodel.tracing.rules.attention import MASKED
 
 # A true value below this, or below half its format's least, stands for minus infinity. Another
-# stand-in must then be below _MASKED: the usual ones go from -1e4 down.
-_MASK, _MASKED = -9e8, -9e3
+# stand-in must then be below MASKED.
+_MASK = -9e8
 # From 8 runs Student's t is about 35 at the usual rates, and from this many about 9.
 _MORE_RUNS, _NARROWER = 35, 9 / 35
 # One deviation holds the row's variance as well as the element's, so a correct slice's RMS error is
@@ -191,7 +192,7 @@ def _comparable(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Both sides with one spelling of minus infinity, and zeros at the places to ignore."""
     truth = one.exact.reshape(actual.shape)
-    mask = max(_MASK, -one.format.max / 2) if one.format.max > -_MASKED else _MASK
+    mask = max(_MASK, -one.format.max / 2) if one.format.max > -MASKED else _MASK
     if actual.is_floating_point() and actual.itemsize > 1 and not actual.sum().isfinite():
         # An overflow is what the user is looking for, even if the model overflows there too.
         actual = actual.masked_fill(actual.isinf() & truth.isfinite() & (truth > mask), math.nan)
@@ -201,7 +202,7 @@ def _comparable(
     if real is not None:
         ignored |= ~real.to(truth.device)
     actual = actual.to(truth.dtype if actual.itemsize < 8 else actual.dtype)
-    actual = actual.masked_fill(masked & (actual < _MASKED), -math.inf).masked_fill_(ignored, 0)
+    actual = actual.masked_fill(masked & (actual < MASKED), -math.inf).masked_fill_(ignored, 0)
     return actual, truth.masked_fill(masked, -math.inf).masked_fill_(ignored, 0), ignored
 
 

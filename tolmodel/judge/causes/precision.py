@@ -10,11 +10,9 @@ from tolmodel.judge.causes.errors import Errors, mean, rms
 from tolmodel.judge.causes.finding import Finding
 from tolmodel.judge.causes.registry import Rank, cause
 from tolmodel.judge.outcome import FEWEST
-from tolmodel.model.errors.one_rounding import BINADE_MEAN
+from tolmodel.model.errors.one_rounding import ROUNDING
 from tolmodel.report.layout import share
 
-# The RMS relative error of rounding to nearest, in units of u, for a log-uniform significand.
-_ROUNDING = math.sqrt(BINADE_MEAN / 3)
 # A measured size fits a predicted one within this factor: the same rounding errs twice as much at
 # one end of a binade as at the other.
 FITS = 2.0
@@ -80,7 +78,7 @@ def tf32_operands(errors: Errors) -> Iterator[Finding]:
     # The root of the sum of the terms' squares: a mean that they share adds up without it.
     offset, terms = mean(errors.value) ** 2, errors.facts.terms
     size = math.sqrt(max(1 - offset, 0) + offset / terms) if terms else 1.0
-    noise = math.sqrt(2) * _ROUNDING * tf32.unit_roundoff * size
+    noise = math.sqrt(2) * ROUNDING * tf32.unit_roundoff * size
     rounded = abs(errors.gain) < noise and not errors.grows(2)
     if fits(errors.noise, noise) and (rounded or fits(errors.gain, -tf32.eps / math.log(4))):
         if errors.facts.tried and "tf32" not in errors.platforms:
@@ -109,7 +107,7 @@ def more_roundings(errors: Errors) -> Iterator[Finding]:
     """Errors of a few more roundings to the result's format, or of many to a 16-bit one."""
     if not errors.spread or errors.few:
         return
-    if errors.size <= _FEW_ROUNDINGS * _ROUNDING * errors.format.unit_roundoff:
+    if errors.size <= _FEW_ROUNDINGS * ROUNDING * errors.format.unit_roundoff:
         differing = f" ({share(mean(errors.error != 0))} of the elements differ)" * errors.on_grid
         yield Finding(
             "extra_rounding",
@@ -121,7 +119,7 @@ def more_roundings(errors: Errors) -> Iterator[Finding]:
         return
     # A sequence of n additions errs by at most sqrt(n) roundings.
     terms, unit = errors.facts.terms, max(errors.format.unit_roundoff, bf16.unit_roundoff)
-    within = terms > 1 and errors.size <= FITS * _ROUNDING * unit * math.sqrt(terms)
+    within = terms > 1 and errors.size <= FITS * ROUNDING * unit * math.sqrt(terms)
     # Errors that owe nothing to the running sum, such as the inputs', are as large everywhere.
     if within and (abs(mean(errors.value)) > 1 / 2 or errors.grows(1.25)):
         yield narrow_accumulator(errors)
@@ -138,7 +136,7 @@ def narrower_inside(errors: Errors) -> Iterator[Finding]:
         return
     for fmt in (fp32, fp16, bf16, _E4M3):
         # From half of one rounding's error, as where only one operand is narrow, to a few's.
-        roundings = errors.size / (_ROUNDING * fmt.unit_roundoff)
+        roundings = errors.size / (ROUNDING * fmt.unit_roundoff)
         if fmt.precision < errors.format.precision and 1 / FITS < roundings < FITS * _FEW_ROUNDINGS:
             yield Finding(
                 "lower_precision",

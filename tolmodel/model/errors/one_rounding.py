@@ -10,6 +10,8 @@ from tolmodel.model.errors.cumulants import Error
 
 # The mean of (ULP / 2u x)^2 over a binade, for x evenly spread in its logarithm.
 BINADE_MEAN = 3 / (8 * math.log(2))
+# The RMS relative error of rounding to nearest, in units of u, for such an x.
+ROUNDING = math.sqrt(BINADE_MEAN / 3)
 # The fourth moment over the squared variance, for an error that is even over a cell.
 EVEN_KURTOSIS = 9 / 5
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from tolmodel.errors import UnknownOp
 from tolmodel.formats import Format, fp16
+from tolmodel.model.errors.one_rounding import ROUNDING
 from tolmodel.platforms.intermediates import FAST_EXP, KEY_BLOCK, QUERY_BLOCKS, WEIGHTS
 from tolmodel.tracing.graph import Rule
 from tolmodel.tracing.noise import unit
-from tolmodel.tracing.rules.context import ROUNDING, Arguments, Context
+from tolmodel.tracing.rules.context import Arguments, Context
 from tolmodel.tracing.rules.products import as_read, product_terms
 from tolmodel.tracing.rules.reductions import add_sum_error, kept_if_small, terms_of
 
@@ -31,8 +32,8 @@ _FROM_LAST_KEY = 2
 _LENGTH_FIRST = ("_flash_attention", "_efficient_attention")
 _NOT_FOLLOWED = """cum_seq_q cu_seqlens_q seqused_k seqlen_k block_table alibi_slopes window_size
     window_size_left window_size_right q_descale k_descale v_descale"""
-# A row whose largest score is below this is masked out: the usual masks go from -1e4 down.
-_MASKED = -9e3
+# A score below this is masked out: the usual masks go from -1e4 down.
+MASKED = -9e3
 # A band is some 6 deviations wide. An exponent that errs by 2 for each then makes a weight of
 # e^12, which is past fp16's range.
 _DEVIATIONS, _LOST = 6, 2
@@ -139,7 +140,7 @@ def recomputed(at: Context, top: Tensor, terms: int) -> Tensor:
     many partial sums, whose mean square is a third of the score's.
     """
     # Scores that are as large in both directions are no mask.
-    masked = top.nan_to_num(0, 0, 0).max().mul(-2).clamp_max(_MASKED)
+    masked = top.nan_to_num(0, 0, 0).max().mul(-2).clamp_max(MASKED)
     size = top.where(top > masked, 0).abs_()
     if terms:  # A score may be small only because its terms cancel.
         size.clamp_min_(size.median())

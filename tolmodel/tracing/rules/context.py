@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 from tolmodel.formats import fp32
-from tolmodel.model.errors.one_rounding import BINADE_MEAN
 from tolmodel.tracing.graph import Node, View
 from tolmodel.tracing.noise import unit
 
 Arguments = dict[str, Any]
 # Up to this length even a biased float32 sum errs by n * 2^-24 = 2^-12, half of fp16's roundoff.
 SHORT = 2**12
-# The RMS relative error of one rounding, in units of u.
-ROUNDING = math.sqrt(BINADE_MEAN / 3)
 
 
 @dataclass(slots=True)

@@ -17,11 +17,12 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from tolmodel.formats import Format, bf16, fp32
+from tolmodel.model.errors.one_rounding import ROUNDING
 from tolmodel.platforms.functions import GPU_TANH
 from tolmodel.tracing.graph import Flow, Node, Rule, View, widened
 from tolmodel.tracing.noise import pieces, unit
 from tolmodel.tracing.rules.attention import recomputed
-from tolmodel.tracing.rules.context import ROUNDING, Arguments, Context, as_tensor_like
+from tolmodel.tracing.rules.context import Arguments, Context, as_tensor_like
 from tolmodel.tracing.rules.products import MATRIX_PRODUCTS, split_parts
 from tolmodel.tracing.rules.reductions import row_error, terms_of
 
