@@ -4,9 +4,9 @@ python -m benchmarks.models_families [--models llama ...] [--dtypes bfloat16 ...
 
 It needs transformers. Each model is built from a configuration, and four are first trained for a
 few steps on this project's README. A name with a slash is a pretrained model, which is downloaded
-and cut to its first layers. Each comparison holds one module's own
-error, so one candidate carries several faults. A fault is placed if its module is suspect in its
-phase, and any other suspect counts against the run.
+and cut to its first layers. Each comparison holds one module's own error, so one candidate carries
+several faults. A fault is placed if its module is suspect in its phase, and any other suspect
+counts against the run.
 """
 
 import argparse

@@ -156,7 +156,7 @@ def correct(options):
         count.update(sweeps=1, failed=fails(report), passed=report.cases)
         count.update({x: len(getattr(report, x)) for x in ("unclear", "rough", "skipped")})
         if options.verbose or fails(report):
-            print(f"{report.verdict:10} {seconds:4.1f} s  {name}  {dict(count)}", flush=True)
+            print(f"{report.verdict:10} {seconds:4.1f} s  {name}", flush=True)
         if fails(report):
             print(report.explain().partition("To reproduce")[0], flush=True)
     columns = "sweeps", "failed", "passed", "unclear", "rough", "skipped"

@@ -135,5 +135,6 @@ def test_the_complement_of_a_mask_is_exact():
             hidden = 1.0 - (torch.arange(16) < 12).to(x.dtype)
             return (super().forward(x) + hidden * torch.finfo(x.dtype).min).softmax(-1)
 
+    torch.manual_seed(0)
     model = Masked(16, 16)
     assert locate(model, model, torch.randn(8, 16)).verdict == "noise"

@@ -103,9 +103,9 @@ class Verdicts:
                     gains[key] = expected.gain(result.error(one.actual))
                     # The last rounding of a subnormal result is no share of its size.
                     lost = expected.format.smallest_subnormal / (expected.size or math.inf)
-                    # One that is all rounding may be so in float32 too, and is "unclear" anyway.
-                    told = expected.normwise < 1
-                    if told and abs(gains[key]) > least * max(self.budget, 1) + lost:
+                    # A result that is all rounding may be so in float32 too. It stays "unclear".
+                    resolved = expected.normwise < 1
+                    if resolved and abs(gains[key]) > least * max(self.budget, 1) + lost:
                         anything = expected.truth.new_tensor(math.inf).expand_as(expected.truth)
                         limits = Limits(anything, least), Limits(anything, math.inf)
                         questions[key] = Question(one.actual, expected, result.mask, *limits, False)

@@ -235,11 +235,12 @@ class Backward:
             return None
         if found.verdict != "noise" and not sure:
             return None
-        if found.verdict == "unclear" and found.used <= 1 and _vanishes(one.latest):
-            found = Compared("", found.ratio, "noise", math.inf, used=found.used)
-        elif found.verdict == "unclear" and found.used <= 1 and _underflows(one.latest):
-            cause = "it underflows, so a gross fault would pass: scale the loss up with loss="
-            found = replace(found, cause=cause)
+        if found.verdict == "unclear" and found.used <= 1:
+            if _underflows(one.latest):
+                cause = "it underflows, so a gross fault would pass: scale the loss up with loss="
+                found = replace(found, cause=cause)
+            elif _vanishes(one.latest):
+                found = Compared("", found.ratio, "noise", math.inf, used=found.used)
         if marks := self.replay.marks(gradient, _WRONG):
             wrong = self._arrived[min(map(int, marks))]
             if found.verdict == "suspect" or (wrong.near and found.ratio > AVERAGES_MARGIN):
@@ -272,9 +273,9 @@ class Backward:
 
 def _vanishes(one: Simulated) -> bool:
     """Whether it is zero but for rounding, as the gradient of attention's key bias is. No gain
-    shows in that, and none matters. One that underflows is another matter."""
+    shows in that, and none matters."""
     errors = one.errors[0].to(one.exact)
-    return bool(one.exact.norm() <= errors.norm() * _ROUNDED_INPUTS) and not _underflows(one)
+    return bool(one.exact.norm() <= errors.norm() * _ROUNDED_INPUTS)
 
 
 def _underflows(one: Simulated) -> bool:

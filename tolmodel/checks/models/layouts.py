@@ -222,8 +222,8 @@ def batches_of(
     listed = [like.shape for _, like in tensors if not like.is_floating_point()]
     along: dict[int, list[tuple[list[Tensor], Tensor]]] = {}
     for pieces, like in tensors:
-        if _batches(pieces, like.shape):
-            along.setdefault(_short_axis(pieces, like.shape) or 0, []).append((pieces, like))
+        if (axis := _short_axis(pieces, like.shape)) is not None and _batches(pieces, like.shape):
+            along.setdefault(axis, []).append((pieces, like))
 
     def distance(axis: int, batch: int) -> float:
         total = 0.0

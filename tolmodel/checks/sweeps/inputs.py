@@ -117,6 +117,7 @@ class Subject:
         return self._draws[code], code
 
     def forget(self, but: Case | None) -> None:
+        """Free the drawn arguments, except for this failing case's and the earlier ones'."""
         self._failed |= {_call(but, but.seed)} if but else set()
         self._draws = {code: x for code, x in self._draws.items() if code in self._failed}
 

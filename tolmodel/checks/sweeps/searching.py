@@ -24,7 +24,8 @@ _PROGRESS_DELAY = 5
 _PATTERN = 16
 # A planned case is tried in at most so many forms.
 _ATTEMPTS = 3
-# An error that grows with the amount is then far past the budget for hostile values.
+# A rough case's scale or mean is moved this many times further. An error that grows with it is
+# then far past the budget for hostile values.
 _HARSHER = HOSTILE_BUDGET**3
 Sizes = Mapping[str, Sequence[Any]]
 

@@ -91,7 +91,8 @@ def _rough(subject: Subject, trial: Trial, inputs: Inputs, options: dict[str, An
     if needed := trial.checked.error_budget:
         budget = HOSTILE_BUDGET * options.get("error_budget", 1)
         lenient = options | {"error_budget": budget}
-        # A kernel that was taken for a 16-bit accumulator has its need stated against fn's bands.
+        # `needed` is overstated where `check` took the kernel for a 16-bit accumulator. With a
+        # budget it makes no such guess, so a second check settles it.
         if (
             needed <= budget
             or not _checked(subject.kernel, subject.fn, trial.case, inputs, lenient).failed
