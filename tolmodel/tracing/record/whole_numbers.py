@@ -1,5 +1,5 @@
 """Arithmetic on the whole numbers that round and floor give, as in a quantiser. It is exact,
-as is the complement of a mask.
+as are a mask's cast and its complement.
 """
 
 from collections.abc import Callable
@@ -36,8 +36,10 @@ def refine(node: Node, current: Callable[[], tuple[dict[str, Any], Any]]) -> Non
         store.whole, store.rounded_by = rest, node
         return
     # Any error in 1 - mask would be multiplied by the format's largest value.
-    inverts = node.name == "rsub" and not (node.before.roundings or node.before.jumps)
-    if not (inverts or (decided and node.name in (*_ARITHMETIC, *_SELECTING))):
+    masking = not (node.before.roundings or node.before.jumps) and (
+        node.name == "rsub" or (node.name == "_to_copy" and _is_mask(current()[0]["self"]))
+    )
+    if not (masking or (decided and node.name in (*_ARITHMETIC, *_SELECTING))):
         store.whole, store.rounded_by = False, None
         return
     own, result = current()
@@ -54,12 +56,17 @@ def refine(node: Node, current: Callable[[], tuple[dict[str, Any], Any]]) -> Non
     # Less one, so that there is room for a decision that falls the other way.
     exact = largest < 2 ** min(fmt.precision, view.format.precision) - 1
     node.formats[0] = None
-    node.allowances = () if inverts else node.allowances
+    node.allowances = () if masking else node.allowances
     node.rule = Rule("exact", None if exact else round_large, jump=node.rule.jump)
     # A kernel may add the zero point before it rounds, which moves values that are near a tie.
     for first in earlier if node.name in ("add", "sub", "rsub") else ():
         if first.name == "round":
             first.rule = replace(first.rule, compute=_AfterAdding(largest))
+
+
+def _is_mask(values: Tensor) -> bool:
+    plain = values.is_floating_point() and values.itemsize > 1
+    return plain and all(bool(((x == 0) | (x == 1)).all()) for (x,) in pieces(values))
 
 
 def _is_whole(argument: Any, value: Any) -> bool:
