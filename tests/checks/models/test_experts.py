@@ -151,6 +151,30 @@ def test_the_gradient_of_routing_weights_may_lie_in_any_order():
     clean(locate(candidate, model, x, gradients=True))
 
 
+@pytest.mark.parametrize("name", ["weights", "gates"])
+def test_a_wrong_gradient_of_routing_weights_is_placed_under_any_name(name):
+    candidate, model, x = dense_mixtures()
+    experts = candidate[0].experts.forward
+    candidate[0].experts.forward = {
+        "weights": lambda x, chosen, weights: experts(x, chosen, weights.detach()),
+        "gates": lambda x, chosen, gates: experts(x, chosen, gates.detach()),
+    }[name]
+    found = locate(candidate, model, x, gradients=True)
+    assert [m.name for m in found.modules if m.verdict == "suspect"] == ["0.experts"]
+
+
+def test_a_renamed_argument_may_mean_something_else():
+    def forward(self, x):
+        weights, chosen = self.router(flat := x.flatten(0, 1))
+        return self.experts(flat, chosen, weights * 2).view_as(x)
+
+    candidate, model, x = dense_mixtures()
+    experts = candidate[0].experts.forward
+    candidate[0].__class__ = type("", (Mixture,), {"forward": forward})
+    candidate[0].experts.forward = lambda x, chosen, doubled: experts(x, chosen, doubled / 2)
+    clean(locate(candidate, model, x, gradients=True))
+
+
 def test_steps_of_decoding_behind_an_axis_of_experts():
     candidate, model, x = dense_mixtures()
     block = candidate[0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tolmodel import locate, record
+from tolmodel import ToleranceWarning, locate, record
 
 transformers = pytest.importorskip("transformers")
 cases = pytest.importorskip("benchmarks.models_cases")
@@ -56,6 +56,21 @@ def test_fused_attention_and_left_padding_that_holds_anything(dtype):
     assert "5 of the 24 positions of attention_mask" in found.explain()
     recorded["model.norm"][1, 5] *= 1.2
     assert locate(recorded, model, kwargs=inputs).first == "model.norm"
+
+
+def test_a_loss_that_reads_left_padding():
+    model, ids = llama(torch.float32, 1)
+    mask = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+    # The last padded position predicts the first token, and attends to nothing.
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
+    with pytest.warns(ToleranceWarning, match="the loss reads padded positions"):
+        assert locate(cases.twin(model), model, kwargs=inputs, gradients=True).first is None
+    # Padding on the right attends to real tokens, so both sides agree there and a fault shows.
+    inputs |= {"attention_mask": mask.flip(1), "labels": ids}
+    candidate = cases.twin(copy.deepcopy(model))
+    candidate.model.layers[0].self_attn.v_proj.weight.register_hook(lambda x: x * 1.02)
+    found = locate(candidate, model, kwargs=inputs, gradients=True)
+    assert found.first == "model.layers.0.self_attn.v_proj"
 
 
 def test_other_batching_and_padding():

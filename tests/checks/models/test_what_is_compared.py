@@ -113,6 +113,87 @@ def test_one_wrong_row_of_a_norm():
     assert locate({"0": y.to(BF16)}, model, x).first == "0"
 
 
+def test_rows_that_are_much_alike_are_not_taken_as_padded_on_the_other_side():
+    class Positions(nn.Module):
+        def forward(self, x):
+            return x + torch.arange(12.0)[:, None]
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32, bias=False), Positions())
+    # The rows shrink a little, so later ones with a gain are nearer to the true first ones.
+    x = torch.randn(32) * (1 - torch.arange(12.0)[:, None] / 1000).expand(2, 12, 1)
+    mask = torch.arange(12) < torch.tensor([[12], [7]])
+    candidate = copy.deepcopy(model)
+    candidate[0].register_forward_hook(lambda module, args, out: out * 1.02)
+    found = locate(candidate, model, x, mask=mask)
+    assert [m.name for m in found.modules if m.verdict != "noise"] == ["0"]
+
+
+def test_one_row_of_a_large_batch_that_is_padded_on_the_other_side():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32)).to(BF16)
+    x = (torch.randn(32) + torch.randn(64, 12, 32) / 32).to(BF16)
+    mask = torch.ones(64, 12)
+    mask[0, 7:] = 0
+    moved = x.float()
+    moved[0] = moved[0].roll(5, 0)
+    output = F.linear(moved, model[0].weight.float(), model[0].bias.float()).detach()
+    assert locate({"0": output}, model, x, mask=mask).verdict == "noise"
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequencies = nn.Buffer(torch.rand(32), persistent=False)
+
+    def forward(self, x):
+        return (torch.arange(len(x))[:, None] * self.frequencies.float()).cos()
+
+
+class Turned(nn.Module):
+    """Two of its six outputs stay wide, however it is narrowed."""
+
+    def __init__(self):
+        super().__init__()
+        self.rotary, self.up, self.down = Rotary(), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.norm = nn.LayerNorm(32)
+
+    def forward(self, x):
+        turned = (self.up(x) * self.rotary(x)).to(x.dtype)
+        return self.down(self.norm(x + turned)).float()
+
+
+@pytest.mark.filterwarnings("ignore:No fault shows")
+@pytest.mark.parametrize("way", ["autocast", "weights", "buffers too"])
+def test_a_recording_shows_how_it_was_narrowed(way):
+    torch.manual_seed(0)
+    model, x = Turned(), torch.randn(64, 32)
+    candidate = copy.deepcopy(model).to(torch.float32 if way == "autocast" else BF16)
+    if way == "weights":
+        candidate.rotary.frequencies = model.rotary.frequencies
+    with torch.autocast("cpu", BF16, enabled=way == "autocast"):
+        run = record(candidate, x)
+    found = locate(run, model, x)
+    assert found.verdict == "noise", found.explain()
+    assert ("under autocast" in found.explain()) == (way == "autocast")
+    rounded = {"rotary": ("its frequencies is rounded to bfloat16",)}
+    assert found.differences == (rounded if way == "buffers too" else {})
+    run["rotary"] *= 1.02
+    assert locate(run, model, x).first == "rotary"
+
+
+def test_a_recording_of_a_model_that_runs_only_with_its_buffers_cast():
+    class Biased(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + super().forward(self.table)
+
+    torch.manual_seed(0)
+    model, x = Biased(32, 32), torch.randn(16, 32)
+    model.table = nn.Buffer(torch.randn(16, 32), persistent=False)
+    with pytest.warns(ToleranceWarning, match="its table is rounded to bfloat16"):
+        assert locate(record(copy.deepcopy(model).to(BF16), x), model, x).verdict == "noise"
+
+
 def test_autocast_where_most_outputs_stay_wide():
     model = nn.Sequential(nn.LayerNorm(32), nn.Tanh(), nn.LayerNorm(32), nn.Linear(32, 32))
     with torch.autocast("cpu", BF16):
@@ -129,12 +210,13 @@ def test_an_output_in_eight_bits():
     assert locate(model, model, torch.randn(16, 32).to(BF16)).first is None
 
 
-def test_the_complement_of_a_mask_is_exact():
+@pytest.mark.parametrize("made_in", [torch.bool, torch.float32])
+def test_the_complement_of_a_mask_is_exact(made_in):
     class Masked(nn.Linear):
         def forward(self, x):
-            hidden = 1.0 - (torch.arange(16) < 12).to(x.dtype)
+            hidden = 1.0 - (torch.arange(16) < 12).to(made_in).to(x.dtype)
             return (super().forward(x) + hidden * torch.finfo(x.dtype).min).softmax(-1)
 
     torch.manual_seed(0)
-    model = Masked(16, 16)
-    assert locate(model, model, torch.randn(8, 16)).verdict == "noise"
+    model = Masked(16, 16).to(BF16)
+    assert locate(model, model, torch.randn(8, 16).to(BF16)).verdict == "noise"

@@ -33,7 +33,7 @@ _ROUNDED_INPUTS = 8
 
 @dataclass(frozen=True)
 class _Arrived:
-    """A wrong gradient that `owner` gave to the output of the module `receiver`."""
+    """A wrong gradient that `owner` gave to `receiver`: a module's output, or its own input."""
 
     owner: CallKey
     receiver: str
@@ -52,6 +52,8 @@ class Backward:
     rate: float
     # For each parameter that was not compared, why.
     reasons: dict[str, str] = field(default_factory=dict)
+    # The modules that are given a gradient at padding, where the two sides hold other values.
+    through_padding: set[str] = field(default_factory=set)
     # In the order of their first suspect gradients, or else of their last ones.
     _found: dict[CallKey, list[Compared]] = field(default_factory=dict)
     _arrived: list[_Arrived] = field(default_factory=list)
@@ -114,9 +116,13 @@ class Backward:
         return [(scalar, torch.ones_like(scalar))]
 
     def _watch(self, frame: Frame, label: str, tap: Tensor, of: Tensor) -> None:
+        kind = label.partition(".")[0]
+        frame.tapped += [label] * (kind == taps.INPUT)
         if any(label in call.gradients for call in frame.calls or frame.every):
-            arrives = label.partition(".")[0] == taps.OUTPUT
-            tap.register_hook(partial(self._at_output if arrives else self._at_input, frame, label))
+            hook = self._at_output if kind == taps.OUTPUT else self._at_input
+            tap.register_hook(partial(hook, frame, label))
+        elif kind == taps.INPUT:
+            tap.register_hook(partial(self._at_renamed_input, frame, label))
 
     def _theirs(self, frame: Frame, label: str, like: Tensor) -> Tensor | None:
         pieces = [call.gradients[label] for call in frame.calls if label in call.gradients]
@@ -137,6 +143,9 @@ class Backward:
         with aside():
             if gradient is None or (actual := self._theirs(frame, label, gradient)) is None:
                 return None
+            real = frame.padding.real(actual.shape)
+            if frame.other_padding and real is not None and actual.where(~real, 0).any():
+                self.through_padding.add(frame.name)
             handed_on = not self.replay.is_computed(gradient) and equal(
                 self.replay.current(gradient), actual
             )
@@ -144,7 +153,7 @@ class Backward:
                 return None
             if frame.parent.accepted or self.replay.marks(gradient, "unknown"):
                 return self._planted(actual, gradient, None)
-            one, real = self.replay.simulation(gradient), frame.padding.real(actual.shape)
+            one = self.replay.simulation(gradient)
             found, owner = verdicts.verdict(actual, one, real, self.rate)[0], _key(frame.parent)
             if found is None or found.verdict == "unclear":
                 return None
@@ -161,6 +170,41 @@ class Backward:
             )
             if frame.accepted and self._arrived[-1].near:
                 self._blame(self._arrived[-1])
+        return self._marked(gradient)
+
+    def _at_renamed_input(self, frame: Frame, label: str, gradient: Tensor | None) -> Tensor | None:
+        """The candidate's argument in the same place need not mean the same. So this too raises
+        no alarm, and only says where a gradient went wrong that fails further on."""
+        recorded = frame.calls[0].gradients if frame.calls else {}
+        ours = [x for x in frame.tapped if x not in recorded]
+        theirs = [x for x in recorded if x.startswith(taps.INPUT) and x not in frame.tapped]
+        if gradient is None or len(ours) != len(theirs) or frame.agrees is False or frame.accepted:
+            return None
+        with aside():
+            actual = self._of_input(frame, theirs[ours.index(label)], gradient)
+            if (
+                actual is None
+                or not frame.is_sure
+                or self.replay.marks(gradient, _WRONG, "unknown")
+            ):
+                return None
+            one = self.replay.simulation(gradient, rounded=True)
+            found = verdicts.verdict(actual, one, frame.padding.real(actual.shape), self.rate)[0]
+            if found is None or found.verdict != "suspect":
+                return None
+            receiver = f"its input {label.partition('.')[2]}".strip()
+            self._arrived.append(_Arrived(_key(frame), receiver, found, False))
+        return self._marked(gradient)
+
+    def _of_input(self, frame: Frame, label: str, gradient: Tensor) -> Tensor | None:
+        actual = self._theirs(frame, label, gradient)
+        if actual is None or label == taps.INPUT or actual.shape not in frame.slots:
+            return actual
+        # The candidate's routing weights may lie in another order, which is not recorded.
+        return actual.gather(-1, rows.same_order(self.replay.current(gradient).cpu(), actual))
+
+    def _marked(self, gradient: Tensor) -> Tensor:
+        """As coming from the latest wrong gradient."""
         # The same tensor may go down another branch too.
         gradient = gradient.clone()
         with aside():
@@ -172,13 +216,8 @@ class Backward:
         with aside():
             if gradient is None or frame.agrees is False:
                 return None
-            if (actual := self._theirs(frame, label, gradient)) is None:
+            if (actual := self._of_input(frame, label, gradient)) is None:
                 return None
-            if name and actual.shape in frame.slots:
-                # The candidate's routing weights may lie in another order, which is not recorded.
-                actual = actual.gather(
-                    -1, rows.same_order(self.replay.current(gradient).cpu(), actual)
-                )
             real = None if kind == taps.SHARE else frame.padding.real(actual.shape)
             exact = None
             if not frame.accepted:

@@ -1,6 +1,6 @@
 """How a module of the candidate differs from the model's, as far as can be read from the two."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from inspect import isroutine
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tolmodel.checks.models.outputs import is_dense, is_quantized
+from tolmodel.checks.models.recording import plain_name
 from tolmodel.formats import as_format
 
 # Settings that say how a result is got or returned, and not what it is.
@@ -40,6 +41,19 @@ def differences(twins: Mapping[str, tuple[nn.Module, nn.Module]]) -> dict[str, l
         if own := own + list(_weights(theirs, ours)):
             found[name] = own
     return found
+
+
+def rounded_buffers(names: Iterable[str], dtype: Any) -> dict[str, list[Difference]]:
+    """The same for a recording, from the full names of the buffers that it shows to be cast."""
+    found: dict[str, list[Difference]] = {}
+    for name in names:
+        module, _, own = plain_name(name).rpartition(".")
+        found.setdefault(module, []).append(_rounded(own, dtype))
+    return found
+
+
+def _rounded(name: str, dtype: torch.dtype) -> Difference:
+    return Difference(f"its {name} is rounded to {as_format(dtype)}")
 
 
 def _classes(theirs: nn.Module, ours: nn.Module) -> Iterator[Difference]:
@@ -102,7 +116,7 @@ def _weights(theirs: nn.Module, ours: nn.Module) -> Iterator[Difference]:
             if not _same(x.to(y), y):
                 yield Difference(f"its {name} holds other values")
             elif name in ours._buffers and not _same(x, y.to(x)):
-                yield Difference(f"its {name} is rounded to {as_format(y.dtype)}")
+                yield _rounded(name, y.dtype)
 
 
 def _same(x: Tensor, y: Tensor) -> bool:

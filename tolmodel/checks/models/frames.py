@@ -40,6 +40,10 @@ class Frame:
     orders: dict[str, Tensor] = field(default_factory=dict)
     # The shapes of the lists of choices that it is given, as experts are.
     slots: Collection[torch.Size] = ()
+    # The labels of its inputs' gradients.
+    tapped: list[str] = field(default_factory=list)
+    # Whether its own code leaves other values at the padding than the candidate's does.
+    other_padding: bool = False
     # How its own code did, as seen in what it passed to other modules.
     passed_on: list[Compared] = field(default_factory=list)
     entry: Entry | None = None

@@ -209,7 +209,14 @@ def fitted(
         return given
     # Another arrangement has to be plainly the right one, or else a fault could pick it.
     distance, best = min((_distance(x, like, real), i) for i, x in enumerate(ways))
-    return ways[best] if distance < _RELATED else given
+    if distance >= _RELATED or given is None:
+        return ways[best] if distance < _RELATED else given
+    # Where rows are much alike, any is near. So it must halve the mean distance, or the largest.
+    new, old = (_distances(x, like, real) for x in (ways[best], given))
+    halved = bool(len(new) and len(old)) and (
+        new.mean() < old.mean() / 2 or new.max() < old.max() / 2
+    )
+    return ways[best] if halved else given
 
 
 def batches_of(
@@ -303,9 +310,14 @@ def _cropped(whole: Tensor, shape: torch.Size) -> Iterator[Tensor]:
 
 def _distance(x: Tensor, like: Tensor, real: Tensor | None) -> float:
     """From 0 to 1. Each row counts alike, so that a few wrong ones do not decide."""
+    return float(_distances(x, like, real).mean().nan_to_num(0))
+
+
+def _distances(x: Tensor, like: Tensor, real: Tensor | None) -> Tensor:
+    """That of each row which is not zero on both sides."""
     sides = [
         torch.atleast_1d(y.float() if real is None else y.float().where(real, 0)) for y in (x, like)
     ]
     apart, *sizes = (y.norm(dim=-1) for y in (sides[0] - sides[1], *sides))
     used = (total := sizes[0] + sizes[1]) != 0
-    return float((apart / total)[used].nan_to_num(1, 1).mean().nan_to_num(0))
+    return (apart / total)[used].nan_to_num(1, 1)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from tolmodel.checks.models import matching, recording, taps
 from tolmodel.checks.models.backward import Backward
 from tolmodel.checks.models.choices import Choices
-from tolmodel.checks.models.differences import Difference, differences
+from tolmodel.checks.models.differences import Difference, differences, rounded_buffers
 from tolmodel.checks.models.end_to_end import EndToEnd
 from tolmodel.checks.models.layouts import Padding
 from tolmodel.checks.models.located import HIDDEN, Compared, Located, listed, title
@@ -148,8 +148,16 @@ def search(
     ]
     frozen = []
     if walk.backward:
-        flipped = [x.name for x in found if x.verdict == "unclear" and x.used > 1]
-        found += [_after_flips(x, flipped) for x in walk.backward.compared]
+        doubts = {
+            x.name: f"the forward pass of {title(x.name)} is unclear"
+            for x in found
+            if x.verdict == "unclear" and x.used > 1
+        } | {
+            name: f"the loss reads padded positions, at which {title(name)} differs (with left "
+            "padding, ignore the label of each row's first token too)"
+            for name in sorted(walk.backward.through_padding)
+        }
+        found += [_in_doubt(x, doubts) for x in walk.backward.compared]
         trained = {plain_name(x) for x, weight in model.named_parameters() if weight.requires_grad}
         frozen = sorted(trained - {*gradients})
         reasons |= dict.fromkeys(frozen, "the candidate has no gradient for it")
@@ -177,7 +185,7 @@ def search(
         if old in theirs and new in own
     }
     twins = {name: twins[name] for name in own if name in twins and reasons.get(name) != ACCEPTED}
-    differing = differences(twins)
+    differing = differences(twins) | rounded_buffers(reference.rounded, reference.dtype)
     found = [_with_differences(x, differing) for x in found]
     unmatched += [old for old, new in new_names.items() if new in recorded and new not in shapes]
     if isinstance(candidate, Mapping):
@@ -264,13 +272,14 @@ def _excused(found: Compared) -> Compared:
     return replace(found, verdict="unclear", cause=cause)
 
 
-def _after_flips(found: Compared, flipped: list[str]) -> Compared:
-    """Where a forward pass may have decided otherwise, the gradients are another function's."""
-    inside = (x for x in flipped if not x or f"{found.name}.".startswith(f"{x}."))
-    if found.verdict != "suspect" or (name := next(inside, None)) is None:
+def _in_doubt(found: Compared, doubts: Mapping[str, str]) -> Compared:
+    """Where a forward pass may rightly differ, the gradients are another function's."""
+    inside = (why for x, why in doubts.items() if not x or f"{found.name}.".startswith(f"{x}."))
+    if found.verdict != "suspect" or (why := next(inside, None)) is None:
         return found
-    cause = f"the forward pass of {title(name)} is unclear, and may explain this: {found.cause}"
-    return replace(found, verdict="unclear", cause=cause)
+    return replace(
+        found, verdict="unclear", cause=f"{why}, and that may explain this: {found.cause}"
+    )
 
 
 def _with_differences(found: Compared, differing: Mapping[str, list[Difference]]) -> Compared:

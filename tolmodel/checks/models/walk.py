@@ -182,6 +182,7 @@ class Walk:
             # What an in-place op or an identity returns has to stay the tensor that it was given.
             if not (same and any(x is tensor for x in args)):
                 values = self._without_garbage(actual, own[path])
+                frame.other_padding |= self._pads_otherwise(values, own[path])
                 gain = row.smallest_gain if row and row.verdict == "noise" else None
                 planted[path] = self.replay.planted(values, own[path], exact, gain)
                 routes = not tensor.is_floating_point() and self.replay.marks(tensor, CHOICE, ORDER)
@@ -307,6 +308,7 @@ class Walk:
         frame.agrees = found.verdict == "noise"
         if frame.agrees:
             frame.parent.passed_on += [found] * (not repeats)
+            frame.parent.other_padding |= self._pads_otherwise(actual, tensor)
             return None if repeats and not frame.computed else (actual, one.latest.exact)
         skipped = next((x for x in self._lacking if equal(x.input, actual)), None)
         self.replay.mark(tensor, WRONG, str(len(self._wrong_inputs)))
@@ -376,6 +378,13 @@ class Walk:
             culprit.passed_on.append(replace(wrong.found, cause=cause))
         cause = f"its input is already wrong, through {title(culprit.name)}"
         return replace(found, verdict="unclear", cause=cause)
+
+    def _pads_otherwise(self, actual: Tensor, tensor: Tensor) -> bool:
+        if not self.backward or (real := self.padding.real(actual.shape)) is None:
+            return False
+        sides = (x.cpu().float().where(~real, 0) for x in (actual, self.replay.current(tensor)))
+        theirs, ours = sides
+        return not (torch.equal(theirs, ours) or verdicts.is_near(theirs, ours, None))
 
     def _without_garbage(self, actual: Tensor, tensor: Tensor) -> Tensor:
         return self.padding.without_garbage(actual, self.replay.current(tensor))
