@@ -3,7 +3,7 @@
 python -m benchmarks.models_families [--models llama ...] [--dtypes bfloat16 ...] [--parts ...]
 
 It needs transformers. Each model is built from a configuration, and four are first trained for a
-few steps on this project's README. A name with a slash is a pretrained model, which is downloaded
+few steps on this project's licence. A name with a slash is a pretrained model, which is downloaded
 and cut to its first layers. Each comparison holds one module's own error, so one candidate carries
 several faults. A fault is placed if its module is suspect in its phase, and any other suspect
 counts against the run.
@@ -48,7 +48,8 @@ WITH_EXPERTS = ("mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "deepseek_v3")
 TRAINED, STEPS = ("llama", "gpt2", "opt", "mixtral"), 60
 BATCH, TOKENS, GAIN = 2, 24, 1.02
 PARTS = ("fused", "cached", "autocast", "logits", "faults")
-TEXT = torch.tensor([*(Path(__file__).parents[1] / "README.md").read_bytes()])
+# A text that never changes, so that the figures can be repeated.
+TEXT = torch.tensor([*(Path(__file__).parents[1] / "LICENSE").read_bytes()])
 
 
 def text(batch=BATCH, tokens=TOKENS, ids=TEXT):
