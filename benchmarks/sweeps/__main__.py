@@ -153,7 +153,7 @@ def correct(options):
             time.process_time() - start,
             counts.setdefault(name.split("/")[0], Counter()),
         )
-        count.update(sweeps=1, failed=fails(report), passed=report.cases)
+        count.update(sweeps=1, failed=int(fails(report)), passed=report.cases)
         count.update({x: len(getattr(report, x)) for x in ("unclear", "rough", "skipped")})
         if options.verbose or fails(report):
             print(f"{report.verdict:10} {seconds:4.1f} s  {name}", flush=True)

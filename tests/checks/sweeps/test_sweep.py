@@ -245,6 +245,27 @@ def test_a_running_sum_may_carry_an_outliers_rounding_to_its_neighbours():
     assert "largest results" in report.rough[0][1]
 
 
+def test_a_subnormal_argument_may_be_scaled_first_but_not_flushed():
+    def made():
+        return torch.randn(8, 64).half(), torch.randn(64, 8).half() * 64
+
+    def fn(x, w):
+        return x @ w / 16
+
+    def flushing(x, w):
+        return fn(x.where(x.abs() >= torch.finfo(x.dtype).smallest_normal, 0), w)
+
+    def overflowing(x, w):
+        return fn(x, w) * (x.abs().max().reciprocal() * 0 + 1)
+
+    options = {"vary": "scale", "cases": 16, "keep": [1]}
+    report = tolmodel.sweep(lambda x, w: x / 16 @ w, fn, made, **options)
+    assert any("subnormal" in why for _, why in report.rough)
+    for wrong in (flushing, overflowing):
+        with pytest.raises(tolmodel.CheckFailed):
+            tolmodel.sweep(wrong, fn, made, **options)
+
+
 def test_a_failure_by_luck_gets_no_rule_for_sizes_and_make_may_have_its_own_generator():
     rng = torch.Generator().manual_seed(0)
 
