@@ -151,7 +151,7 @@ class Rotary(nn.Module):
 
 
 class Turned(nn.Module):
-    """Two of its six outputs stay wide, however it is narrowed."""
+    """Two of its five outputs stay wide, however it is narrowed."""
 
     def __init__(self):
         super().__init__()

@@ -209,14 +209,18 @@ def fitted(
         return given
     # Another arrangement has to be plainly the right one, or else a fault could pick it.
     distance, best = min((_distance(x, like, real), i) for i, x in enumerate(ways))
-    if distance >= _RELATED or given is None:
-        return ways[best] if distance < _RELATED else given
-    # Where rows are much alike, any is near. So it must halve the mean distance, or the largest.
-    new, old = (_distances(x, like, real) for x in (ways[best], given))
-    halved = bool(len(new) and len(old)) and (
-        new.mean() < old.mean() / 2 or new.max() < old.max() / 2
-    )
-    return ways[best] if halved else given
+    if distance >= _RELATED:
+        return given
+    return ways[best] if given is None or _is_much_nearer(ways[best], given, like, real) else given
+
+
+def _is_much_nearer(one: Tensor, other: Tensor, like: Tensor, real: Tensor | None) -> bool:
+    """Where rows are much alike, every arrangement is near. So `one` must halve the mean distance,
+    or the largest, which still shows one moved row among many."""
+    new, old = (_distances(x, like, real) for x in (one, other))
+    if not (len(new) and len(old)):
+        return False
+    return bool(new.mean() < old.mean() / 2 or new.max() < old.max() / 2)
 
 
 def batches_of(

@@ -1,7 +1,5 @@
 """The model, run as the candidate was: in its dtype, and with hooks on every module."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,21 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from tolmodel.checks.models import layouts
 from tolmodel.checks.models.choices import Choices, Choosing
 from tolmodel.checks.models.outputs import (
-    device_of,
-    dtype_of,
-    is_dense,
     is_quantized,
-    labelled,
     tensors_of,
 )
 from tolmodel.checks.models.recording import (
     PassingOn,
-    Recording,
     hookable,
-    outputs_in,
     plain_name,
     untouched,
 )
@@ -72,59 +63,6 @@ class Reference:
     autocast: bool = False
     # The buffers outside its state that a recording shows to be cast.
     rounded: tuple[str, ...] = ()
-
-    @classmethod
-    def like(
-        cls, candidate: Any, recorded: Recording, model: nn.Module, arguments: Arguments
-    ) -> "Reference":
-        device, own = device_of(model, arguments), dtype_of(model, arguments)
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            return cls(model, device, torch.get_autocast_dtype(device.type), autocast=True)
-        # Autocast narrows every product, though most other outputs may stay wide.
-        products = {
-            name: recorded.get(name, []) for name, x in hookable(model).items() if _multiplies(x)
-        }
-        kinds = _commonest(outputs_in(recorded)) + _commonest(outputs_in(products))
-        usual = max(kinds, key=lambda x: torch.finfo(x).eps, default=None)
-        if own is None or usual is None or torch.finfo(usual).eps <= torch.finfo(own).eps:
-            return cls(model, device, own)
-        mixed = cls(model, device, usual, autocast=True) if own == torch.float32 else None
-        if mixed and isinstance(candidate, nn.Module) and dtype_of(candidate, arguments) != usual:
-            return mixed
-        every = {
-            name: (x.detach().dequantize() if is_quantized(x) else x.detach()).to(usual)
-            for name, x in (*model.named_parameters(), *model.named_buffers())
-            if x.dtype == own
-        }
-        # A buffer outside the state, such as rotary frequencies, stays wide if the candidate's
-        # does.
-        state = model.state_dict(keep_vars=True)
-        wide = outside = tuple(name for name in every if name not in state)
-        if isinstance(candidate, nn.Module):
-            cast = [name for name, x in candidate.named_buffers() if x.dtype == usual]
-            wide = tuple(name for name in outside if not any(y.endswith(name) for y in cast))
-        loaded = cls(model, device, usual, {k: x for k, x in every.items() if k not in wide})
-        if isinstance(candidate, nn.Module):
-            return loaded
-        # A recording does not say how it was narrowed, so each way is tried.
-        others = [cls(model, device, usual, every, rounded=outside) if outside else None, mixed]
-        best, least = loaded, loaded._misfit(recorded, arguments)
-        for way in filter(None, others):
-            if (misfit := way._misfit(recorded, arguments)).is_less(least):
-                best, least = way, misfit
-        return best
-
-    def _misfit(self, recorded: Recording, arguments: Arguments) -> "_Misfit":
-        def run(given: Arguments) -> _Misfit:
-            found = _Misfit()
-            with PassingOn():
-                self.run(given, after=partial(found.note, recorded))
-            return found
-
-        try:
-            return in_either_dtype(run, arguments, self.device, self.dtype)[0]
-        except RuntimeError:  # The model does not run with this mix of dtypes.
-            return _Misfit(math.inf)
 
     def survey(self, arguments: Arguments) -> dict[str, list[int]]:
         """How many tensors each call of each module returns."""
@@ -195,44 +133,6 @@ class Reference:
                     if id(y) in new:
                         held[name] = new[id(y)]  # type: ignore[assignment]
         return {plain_name(name): x for name, x in self.model.named_parameters()}
-
-
-@dataclass
-class _Misfit:
-    """How many of a run's outputs have another dtype than the recorded ones, and how far from
-    those each lies, in the order of the run."""
-
-    dtypes: float = 0
-    distances: dict[tuple[str, str], float] = field(default_factory=dict)
-
-    def note(self, recorded: Recording, name: str, module: Any, args: Any, output: Any) -> None:
-        for label, own in labelled(output).items():
-            pieces = [x.outputs[label] for x in recorded.get(name, []) if label in x.outputs]
-            if not (pieces and is_dense(own) and own.is_floating_point() and own.numel()):
-                continue
-            self.dtypes += own.dtype != pieces[0].dtype
-            if (theirs := layouts.fitted(pieces, own, None)) is not None:
-                apart = (theirs.float() - own.float()).nan_to_num_(0, 0, 0).norm()
-                self.distances.setdefault((name, label), float(apart))
-
-    def is_less(self, other: "_Misfit") -> bool:
-        """By dtypes, or else at the first output where the two runs part. Two runs that round
-        differently are about as far from a third, so there it takes half the distance."""
-        if self.dtypes != other.dtypes:
-            return self.dtypes < other.dtypes
-        pairs = ((x, other.distances.get(key, x)) for key, x in self.distances.items())
-        return next((x < y / 2 for x, y in pairs if x != y), False)
-
-
-def _multiplies(module: nn.Module) -> bool:
-    matrices = any(x.ndim > 1 for x in module.parameters(recurse=False))
-    return matrices and not isinstance(module, nn.Embedding)
-
-
-def _commonest(outputs: Iterator[Tensor]) -> list[torch.dtype]:
-    """fp8 only stores; it is not computed in."""
-    seen = Counter(x.dtype for x in outputs if x.is_floating_point() and x.itemsize > 1)
-    return [x for x, _ in seen.most_common(1)]
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from tolmodel.checks.models.end_to_end import EndToEnd
 from tolmodel.checks.models.layouts import Padding
 from tolmodel.checks.models.located import HIDDEN, Compared, Located, listed, title
 from tolmodel.checks.models.logits import Logits
+from tolmodel.checks.models.narrowing import reference_like
 from tolmodel.checks.models.outputs import device_of, dtype_of, tensors_of
 from tolmodel.checks.models.recording import Call, Recording, modules_of, outputs_in, plain_name
 from tolmodel.checks.models.reference import Reference, in_either_dtype
@@ -120,7 +121,7 @@ def search(
 
     if "hardware" not in platform:
         platform = {"hardware": _hardware(recorded, device_of(model, arguments)), **platform}
-    reference = Reference.like(candidate, recorded, model, arguments)
+    reference = reference_like(candidate, recorded, model, arguments)
     shapes, arguments = in_either_dtype(
         reference.survey, arguments, reference.device, reference.dtype
     )
